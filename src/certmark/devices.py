@@ -1,0 +1,49 @@
+"""Choosing where and how PyTorch computes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from certmark.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is CUDA where there is one, else the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or (number and not number.isdecimal()):
+        raise InputError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise InputError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Makes float32 mean float32. By default, CUDA convolutions round their inputs to 10 bits."""
+    settings: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [(each, each.fp32_precision) for each in settings if device.type == "cuda"]
+    for each, _ in before:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each, precision in before:
+            each.fp32_precision = precision
+
+
+def fastest_format(
+    run: Callable[[torch.Tensor], object], images: torch.Tensor
+) -> torch.memory_format:
+    """Channels-last, unless the model's code cannot take it, as when it calls `view`."""
+    try:
+        with torch.no_grad():
+            run(images.to(memory_format=torch.channels_last, copy=True))
+    except RuntimeError:
+        return torch.contiguous_format
+    return torch.channels_last

@@ -1,0 +1,51 @@
+"""The two ways in which a job can go wrong."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class CertmarkError(Exception):
+    """An error whose message is one line for the user."""
+
+
+class InputError(CertmarkError, ValueError):
+    """A file, model or option cannot be used as given. Exit status 2."""
+
+
+class RunError(CertmarkError, RuntimeError):
+    """The input was sound, but the job failed. Exit status 3."""
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's error, short enough to quote."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Turn whatever a parser raises about `path` into an error that names the file."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    try:
+        yield
+    except (CertmarkError, MemoryError):
+        raise
+    except OSError as error:
+        reason = error.strerror or one_line(error)
+        raise InputError(f"cannot read {path} as {what}: {reason}") from error
+    except Exception as error:
+        raise InputError(
+            f"cannot read {path} as {what}; it may be truncated or damaged: {one_line(error)}"
+        ) from error
+
+
+def require_at_least(name: str, value: float | None, least: float) -> None:
+    if value is not None and not value >= least:
+        raise InputError(f"{name} must be at least {least}, not {value}")
+
+
+def require_error_rate(alpha: float) -> None:
+    if not 1e-100 <= alpha <= 0.5:
+        raise InputError(f"--alpha is an error rate from 1e-100 to 0.5, not {alpha}")

@@ -1,0 +1,75 @@
+"""Drawing round(255·(x + noise))/255 with a known, tiny error.
+
+Floating-point noise leaves traces of the clean image in the low bits of the sum, and a classifier
+can read them. Here the classifier sees only a function of the rounded sum, which is an integer.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark.noise import Noise
+
+_NEGLIGIBLE = 2.0**-60
+_ERROR_PER_LEVEL = 2.0**-48  # each threshold is a float64 probability, good to a few last bits
+_UNDECIDED = np.iinfo(np.int16).max
+_COARSE_BITS = 16
+
+
+def grid_levels(images: NDArray[np.float32]) -> NDArray[np.uint8] | None:
+    """The 8-bit values that `images` stand for, or None if they are not 8-bit images."""
+    scaled = images.astype(np.float64) * 255
+    levels = np.rint(scaled)
+    return levels.astype(np.uint8) if np.all(np.abs(scaled - levels) <= 255 * 2.0**-23) else None
+
+
+class GridSampler:
+    """Inverts the noise's distribution function at 64 random bits per pixel."""
+
+    def __init__(self, noise: Noise) -> None:
+        self.noise = noise
+        self.reach = math.ceil(-255 * float(noise.quantile(np.array(_NEGLIGIBLE))))
+        below = noise.cdf((np.arange(-self.reach, 0) + 0.5) / 255)
+        lower = np.maximum(np.ldexp(below, 64).astype(np.uint64), np.uint64(1))
+        # Mirrored, since the upper half computed directly would lose its precision near 1.
+        self.thresholds = np.concatenate([lower, np.uint64(0) - lower[::-1]])
+
+        # Nearly always the first 16 bits settle the value, by one look-up in a small table.
+        shift = np.uint64(64 - _COARSE_BITS)
+        starts = np.arange(2**_COARSE_BITS, dtype=np.uint64) << shift
+        first, last = self.offsets(starts), self.offsets(starts | np.uint64(2 ** int(shift) - 1))
+        self._table = np.where(first == last, first, _UNDECIDED).astype(np.int16)
+
+    def error(self, dimension: int) -> float:
+        """A bound on the total variation between one drawn image and the ideal."""
+        return dimension * (len(self.thresholds) + 2) * _ERROR_PER_LEVEL
+
+    def offsets(self, bits: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """round(255·noise) at uniform 64-bit numbers."""
+        return np.searchsorted(self.thresholds, bits, side="right") - self.reach
+
+    def fill(
+        self, out: NDArray[np.float32], image: NDArray[np.uint8] | NDArray[np.float32], seed: int
+    ) -> None:
+        """Write a noisy copy of `image` (uint8 levels, or floats off the grid) into each row."""
+        bits = np.random.PCG64DXSM(seed)
+        if image.dtype == np.uint8:
+            levels = self._draw_offsets(bits, out.size).reshape(out.shape)
+            np.add(levels, image, out=levels)
+            np.divide(levels, np.float32(255), out=out)
+        else:
+            whole, fraction = np.divmod(image.astype(np.float64) * 255, 1)
+            uniform = ((bits.random_raw(out.size) >> np.uint64(12)) + 0.5) * 2.0**-52
+            rest = np.rint(fraction + 255 * self.noise.quantile(uniform).reshape(out.shape))
+            # Through integers: a float sum can be -0.0, which would tell of the clean image.
+            np.divide((whole + rest).astype(np.int16), np.float32(255), out=out)
+
+    def _draw_offsets(self, bits: np.random.BitGenerator, count: int) -> NDArray[np.int16]:
+        coarse = bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
+        offsets = self._table.take(coarse, mode="wrap")
+        undecided = np.flatnonzero(offsets == _UNDECIDED)
+        fine = bits.random_raw(len(undecided)) >> np.uint64(_COARSE_BITS)
+        high = coarse[undecided].astype(np.uint64) << np.uint64(64 - _COARSE_BITS)
+        offsets[undecided] = self.offsets(high | fine)
+        return offsets

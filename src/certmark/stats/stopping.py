@@ -1,0 +1,169 @@
+"""How many noisy copies of an image to draw, and what their votes prove.
+
+A rule is a generator: it yields how many new draws it wants, is sent their votes, and returns its
+verdict. What is proved rests on `sequential` alone. The choices made here only save draws.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from scipy.special import betainc, ndtri
+
+from certmark.stats.binomial import lower_bound, upper_tail
+from certmark.stats.sequential import Plan, RunningBound, look_schedule, share_alpha
+
+Votes = Counter[int]
+T = TypeVar("T")
+Sampling = Generator[int, Votes, T]
+
+_MOST_SELECTION_DRAWS = 256
+_DRAWS_FOR_A_PREDICTION = 1000  # spent on naming the class where no radius is to be had
+_HOPELESS = 0.02  # give up on a target when the chance of reaching it falls below this
+_SMALL_GAIN = 0.05  # of the radius
+_SMALL_GAIN_IN_SIGMAS = 0.02
+
+
+@dataclass(frozen=True)
+class Verdict:
+    prediction: int | None
+    """None: abstained."""
+    probability: float
+    """A lower bound on the chance that a noisy copy gets `prediction`; 0 if there is none."""
+    draws: int
+
+
+def selection_draws(draws: int) -> int:
+    """The most of an image's `draws` that go to choosing its class."""
+    return max(1, min(_MOST_SELECTION_DRAWS, draws // 10))
+
+
+def choose_candidate(most_draws: int) -> Sampling[tuple[int, int]]:
+    """The class to test, and the draws spent. These draws are never used again."""
+    votes, drawn = Votes(), 0
+    while True:
+        more = min(max(16, drawn), most_draws - drawn)
+        votes.update((yield more))
+        drawn += more
+        candidate = min(votes, key=lambda label: (-votes[label], label))
+        top, second = votes[candidate], _best_rival(votes, candidate)
+        if drawn == most_draws or top - second >= 3 * math.sqrt(top + second):
+            return candidate, drawn
+
+
+def _best_rival(votes: Votes, candidate: int) -> int:
+    return max((count for label, count in votes.items() if label != candidate), default=0)
+
+
+class CertifyRule:
+    """Bounds the top class's probability. The bound is too high with chance at most `alpha`.
+
+    `majority` is the least probability that shows a class to be the top one. With `targets`, the
+    rule stops when each of those probabilities is shown or out of reach; without, when more draws
+    would add little.
+    """
+
+    def __init__(
+        self, draws: int, alpha: float, majority: float, targets: Sequence[float] = ()
+    ) -> None:
+        self._selection = selection_draws(draws)
+        self._majority = majority
+        self._targets = sorted(targets)
+        self.plan = Plan.of(draws - self._selection, alpha, [majority, *targets])
+        self._votes_needed = {
+            band.top: _votes_to_show(band.top, self.plan.looks[-1], band.alphas[-1])
+            for band in self.plan.bands[:-1]
+        }
+
+    def can_succeed(self) -> bool:
+        return self.plan.best_possible() >= max([self._majority, *self._targets])
+
+    def sample(self, label: int | None) -> Sampling[Verdict]:
+        """A `label` can cut the sampling short when the image is already wrong, and no more."""
+        candidate, selection = yield from choose_candidate(self._selection)
+        bound = RunningBound(self.plan)
+        votes = drawn = 0
+        for look, draws in enumerate(self.plan.looks):
+            votes += (yield draws - drawn)[candidate]
+            drawn = draws
+            bound.observe(look, votes)
+            if not self._worth_more(bound.value, votes, drawn, label in (None, candidate)):
+                break
+        if bound.value < self._majority:
+            return Verdict(None, 0.0, selection + drawn)
+        return Verdict(candidate, bound.value, selection + drawn)
+
+    def _worth_more(self, bound: float, votes: int, drawn: int, may_be_right: bool) -> bool:
+        if drawn == self.plan.looks[-1]:
+            return False
+        if bound < self._majority:
+            if not self._within_reach(self._majority, votes, drawn):
+                return False
+            if drawn < _DRAWS_FOR_A_PREDICTION:
+                return True
+        if not may_be_right:
+            return False
+        if not self._targets:
+            return bound < self._majority or self._gain_is_large(bound, votes, drawn)
+        target = next((target for target in self._targets if target > bound), None)
+        return target is not None and self._within_reach(target, votes, drawn)
+
+    def _within_reach(self, target: float, votes: int, drawn: int) -> bool:
+        """Roughly the chance that the draws left bring the votes that the last look needs."""
+        left = self.plan.looks[-1] - drawn
+        rate = (self._votes_needed[target] - votes) / left
+        if not 0 < rate <= 1:
+            return rate <= 0
+        # Jeffreys' posterior, widened for the chance in the draws to come.
+        weight = left / self.plan.looks[-1]
+        misses = drawn - votes
+        chance = betainc((misses + 0.5) * weight, (votes + 0.5) * weight, 1 - rate)
+        return bool(chance >= _HOPELESS or misses == 0)
+
+    def _gain_is_large(self, bound: float, votes: int, drawn: int) -> bool:
+        last = self.plan.looks[-1]
+        prospect = lower_bound(votes * last // drawn, last, self.plan.bands[-1].alphas[-1])
+        now, then = float(ndtri(bound)), float(ndtri(max(bound, prospect)))
+        return then - now > max(_SMALL_GAIN * then, _SMALL_GAIN_IN_SIGMAS)
+
+
+def _votes_to_show(probability: float, draws: int, alpha: float) -> int:
+    """The fewest votes whose bound reaches `probability`; more than `draws` if none does."""
+    low, high = 0, draws + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        if lower_bound(middle, draws, alpha) >= probability:
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+class PredictRule:
+    """Names the most probable class, or abstains. Names another with chance at most `alpha`.
+
+    `tie` is the most that a class which is not the top one can get of the votes that go to it or
+    to the top one: one half, plus the sampler's error.
+    """
+
+    def __init__(self, draws: int, alpha: float, tie: float = 0.5) -> None:
+        self._selection = selection_draws(draws)
+        self._tie = tie
+        self._looks = look_schedule(draws - self._selection, growth=2)
+        self._alphas = share_alpha(alpha, self._looks, tie)
+
+    def can_succeed(self) -> bool:
+        return upper_tail(self._looks[-1], self._looks[-1], self._tie) <= self._alphas[-1]
+
+    def sample(self) -> Sampling[Verdict]:
+        candidate, selection = yield from choose_candidate(self._selection)
+        votes, drawn = Votes(), 0
+        for draws, alpha in zip(self._looks, self._alphas, strict=True):
+            votes.update((yield draws - drawn))
+            drawn = draws
+            contested = votes[candidate] + _best_rival(votes, candidate)
+            if alpha > 0 and upper_tail(votes[candidate], contested, self._tie) <= alpha:
+                return Verdict(candidate, 0.0, selection + drawn)
+        return Verdict(None, 0.0, selection + drawn)

@@ -1,0 +1,85 @@
+"""The processes that `torchrun` started for one job. Without it, a team of one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from certmark.errors import CertmarkError, InputError
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(days=7)  # the others wait while the leader queries a slow black box
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    store: "dist.Store | None" = None
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader writes files, so machines need not share a disk."""
+        return self.rank == 0
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader does `work`. Everyone gets its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome = [work()]
+            except CertmarkError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+        if isinstance(outcome[0], CertmarkError):
+            raise outcome[0]
+        result: T = outcome[0]
+        return result
+
+    def require_same(self, what: str, value: object) -> None:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        if any(each != value for each in values):
+            raise InputError(f"the ranks of this run differ in their {what}")
+
+
+_ALONE = Team()
+_current = ContextVar("team", default=_ALONE)
+
+
+def current_team() -> Team:
+    return _current.get()
+
+
+@contextmanager
+def distributed() -> Iterator[Team]:
+    """Under `torchrun`, the jobs called inside are shared by all ranks. Every rank must call them,
+    in the same order, on the same model and data. Without `torchrun` this does nothing."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        yield _ALONE
+        return
+    backend = "gloo"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+        backend = "cpu:gloo,cuda:nccl"
+    store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+    # torchrun keeps one store over its restarts, and the last attempt's entries are still there.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"certmark/{attempt}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    token = _current.set(Team(rank, size, store))
+    try:
+        yield _current.get()
+    finally:
+        _current.reset(token)
+        dist.destroy_process_group()
