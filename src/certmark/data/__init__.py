@@ -1,0 +1,1 @@
+"""From files, folders, arrays and data sets to `Images`."""

@@ -1,0 +1,132 @@
+"""Images from arrays, tensors, PyTorch data sets and `.npz` files."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset, IterableDataset
+
+from certmark.data.images import Images, Shape, shape_text
+from certmark.data.labels import class_numbers, number_names
+from certmark.data.request import Request, Splits, split_named
+from certmark.errors import InputError, one_line, reading
+from certmark.noise.grid import grid_levels
+
+_CHANNELS = 1, 3
+
+
+def from_arrays(
+    images: Any, labels: Any, request: Request, where: str, names: Sequence[str] | None = None
+) -> Images:
+    pixels = _as_pixels(_as_nchw(_as_array(images, where), request.shape, where), where)
+    class_names = None if names is None else tuple(names)
+    if labels is None or not request.labels:
+        return Images.of(pixels, None, class_names)
+    given = _as_array(labels, where)
+    if given.dtype.kind in "US":
+        texts = given.astype(str).reshape(-1).tolist()
+        numbers, class_names = number_names(texts, request.class_names or class_names, where)
+        given = np.array([numbers[text] for text in texts])
+    return Images.of(pixels, class_numbers(given, len(pixels), where), class_names)
+
+
+def from_dataset(dataset: Dataset[Any], request: Request) -> Images:
+    """Reads every item once, so that a random transform cannot change an image between reads."""
+    items: Iterable[Any] = (
+        dataset
+        if isinstance(dataset, IterableDataset)
+        else (dataset[index] for index in range(len(dataset)))  # type: ignore[arg-type]
+    )
+    images: list[NDArray[Any]] = []
+    labels: list[NDArray[Any]] = []
+    for item in items:
+        image, *rest = item if isinstance(item, tuple | list) else (item,)
+        images.append(_as_array(image, "the Dataset"))
+        labels.extend(_as_array(label, "the Dataset") for label in rest[:1])
+    return from_arrays(images, labels or None, request, "the Dataset")
+
+
+def open_npz(path: Path, request: Request) -> Splits:
+    with reading(path, "an .npz file"), np.load(path) as file:
+        entries = {name.lower(): name for name in file.files}
+    suffixes = {split_named(name[2:]): name[1:] for name in entries if name.startswith("x_")}
+    splits = {split: suffix for split, suffix in suffixes.items() if split}
+    if "x" in entries:
+        splits["train" if splits and "train" not in splits else "all"] = ""
+    if not splits:
+        raise InputError(f"{path} has no x, x_train or x_test array; it has {', '.join(entries)}")
+    return {split: partial(_read_npz, path, entries, end, request) for split, end in splits.items()}
+
+
+def _read_npz(path: Path, entries: Mapping[str, str], suffix: str, request: Request) -> Images:
+    with reading(path, "an .npz file"), np.load(path) as file:
+        images = file[entries["x" + suffix]]
+        labels = file[entries["y" + suffix]] if request.labels and "y" + suffix in entries else None
+        names = None
+        if "class_names" in entries:
+            names = file[entries["class_names"]].astype(str).reshape(-1).tolist()
+        elif labels is not None and labels.dtype.kind in "US":
+            # From all the splits, so that a class missing from one does not renumber the rest.
+            every = [
+                file[name].astype(str).ravel() for key, name in entries.items() if key[0] == "y"
+            ]
+            names = number_names(np.concatenate(every).tolist(), None, str(path))[1]
+    return from_arrays(images, labels, request, f"x{suffix} in {path}", names)
+
+
+def _as_array(values: Any, where: str) -> NDArray[Any]:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return np.asarray(values.float() if values.is_floating_point() else values)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{where} is not one array of one shape: {one_line(error)}") from error
+
+
+def _as_nchw(images: NDArray[Any], wanted: Shape | None, where: str) -> NDArray[Any]:
+    if images.size == 0:
+        raise InputError(f"{where} holds no images")
+    if wanted and images.shape in (wanted, (*wanted[1:], wanted[0]), wanted[1:]):
+        images = images[None]  # one image
+    if images.ndim == 3:
+        return images[:, None]
+    if images.ndim != 4:
+        raise InputError(
+            f"{where} has shape {shape_text(images.shape)}; images are N×H×W, N×H×W×C or N×C×H×W"
+        )
+    channels = (wanted[0],) if wanted and wanted[0] in images.shape[1::2] else _CHANNELS
+    first, last = images.shape[1] in channels, images.shape[3] in channels
+    if first == last and images.shape[1] != images.shape[3] and not first:
+        last = images.shape[3] < images.shape[1]
+    elif first == last:
+        last = images.dtype.kind != "f"  # the conventions: NHWC bytes, NCHW floats
+    return images.transpose(0, 3, 1, 2) if last else images
+
+
+def _as_pixels(images: NDArray[Any], where: str) -> NDArray[Any]:
+    if images.dtype == np.uint8:
+        return images
+    if images.dtype.kind not in "biuf":
+        raise InputError(f"{where} holds {images.dtype} values, not pixels")
+    low, high = float(images.min()), float(images.max())
+    whole = images.dtype.kind in "iu"
+    if not (low >= 0 and high <= (255 if whole else 1)):
+        raise InputError(
+            f"{where} has pixels from {low:g} to {high:g}; expected floats from 0 to 1, or whole "
+            "numbers from 0 to 255 as uint8 (normalisation belongs in the model, or --mean/--std)"
+        )
+    if whole:
+        return images.astype(np.uint8)
+    floats = images.astype(np.float32, copy=False)
+    levels = np.empty(floats.shape, np.uint8)
+    for start in range(0, len(floats), 64):
+        block = grid_levels(floats[start : start + 64])
+        if block is None:
+            return floats
+        levels[start : start + 64] = block
+    return levels

@@ -1,0 +1,127 @@
+"""A set of images, however it is stored."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark.errors import InputError
+from certmark.randomness import digest
+
+Shape = tuple[int, int, int]
+"""Channels, height, width."""
+Batch = NDArray[np.float32]
+"""Images as every model takes them: NCHW, in [0, 1] before any noise."""
+Indices = NDArray[np.int64]
+
+_BLOCK_PIXELS = 2**21
+_CACHE_BYTES = 2**28
+
+
+class Pixels(Protocol):
+    """NCHW images, uint8 or float32. An array is one; others read or draw images when asked."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: Indices, /) -> NDArray[Any]: ...
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
+
+
+def to_batch(pixels: NDArray[Any]) -> Batch:
+    batch = pixels.astype(np.float32, order="C")
+    if pixels.dtype == np.uint8:
+        batch /= 255
+    return batch
+
+
+def to_levels(batch: Batch) -> NDArray[np.uint8]:
+    levels: NDArray[np.uint8] = np.rint(batch.clip(0, 1) * 255).astype(np.uint8)
+    return levels
+
+
+def image_digest(image: Batch) -> bytes:
+    return hashlib.sha256(image.tobytes()).digest()[:16]
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Some rows of a store of pixels. Taking a subset copies no pixels."""
+
+    pixels: Pixels
+    rows: Indices
+    labels: Indices | None = None
+    class_names: tuple[str, ...] | None = None
+    split: str = "all"
+    source: Path | None = None
+
+    @staticmethod
+    def of(
+        pixels: Pixels, labels: Indices | None = None, class_names: tuple[str, ...] | None = None
+    ) -> "Images":
+        return Images(pixels, np.arange(pixels.shape[0]), labels, class_names)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def shape(self) -> Shape:
+        _, channels, height, width = self.pixels.shape
+        return channels, height, width
+
+    @property
+    def dimension(self) -> int:
+        return int(np.prod(self.shape))
+
+    def batch(self, positions: Indices | slice = slice(None)) -> Batch:
+        return to_batch(self.pixels[self.rows[positions]])
+
+    def blocks(self) -> Iterator[Batch]:
+        """All the images in order, a few megabytes at a time."""
+        size = max(1, _BLOCK_PIXELS // self.dimension)
+        for start in range(0, len(self), size):
+            yield self.batch(slice(start, start + size))
+
+    def subset(self, positions: Indices | slice) -> "Images":
+        labels = None if self.labels is None else self.labels[positions]
+        return replace(self, rows=self.rows[positions], labels=labels)
+
+    def cached(self) -> "Images":
+        """The same images, read into memory if they are few enough, for passing over them often."""
+        if isinstance(self.pixels, np.ndarray) or len(self) * self.dimension > _CACHE_BYTES:
+            return self
+        return replace(self, pixels=self.pixels[self.rows], rows=np.arange(len(self)))
+
+    @property
+    def files(self) -> tuple[str, ...] | None:
+        """Where each image came from, if from a picture file."""
+        files = getattr(self.pixels, "files", None)
+        return files and tuple(str(files[row]) for row in self.rows)
+
+    def required_labels(self, job: str) -> Indices:
+        if self.labels is None:
+            raise InputError(f"{job} needs labelled images, and {self.name} has no labels")
+        return self.labels
+
+    @property
+    def name(self) -> str:
+        source = str(self.source or "the data")
+        return source if self.split == "all" else f"the {self.split} split of {source}"
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """A hash of each image's pixels. Computing them also shows that every image is readable."""
+        return [image_digest(image) for block in self.blocks() for image in block]
+
+    @property
+    def fingerprint(self) -> bytes:
+        labels = b"" if self.labels is None else self.labels.tobytes()
+        return digest(shape_text(self.shape), b"".join(self.digests), labels)

@@ -1,0 +1,136 @@
+"""Reading a model's raw outputs as classes and logits."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from certmark.data.images import Indices, shape_text
+from certmark.data.labels import MOST_CLASSES
+from certmark.errors import InputError, RunError
+from certmark.models.spec import Outputs, Spec
+
+_LOWEST_LOGIT = -1e4  # stands in for minus infinity
+_SLACK = 1e-3  # half-precision probabilities overshoot a little
+
+
+@dataclass(frozen=True)
+class Answers:
+    labels: Indices
+    logits: NDArray[np.float32] | None
+    """One column for each class; None if the model gives only labels."""
+
+    @staticmethod
+    def join(parts: Iterable["Answers"]) -> "Answers":
+        parts = list(parts)
+        logits = [part.logits for part in parts if part.logits is not None]
+        labels = np.concatenate([part.labels for part in parts])
+        return Answers(labels, np.concatenate(logits) if logits else None)
+
+    def __getitem__(self, rows: slice) -> "Answers":
+        return Answers(self.labels[rows], None if self.logits is None else self.logits[rows])
+
+
+def as_table(raw: NDArray[Any], images: int) -> NDArray[Any]:
+    """One row of numbers for each image. Anything else is an error, never an answer."""
+    if raw.dtype.kind not in "biuf":
+        raise InputError(f"the model answers with {raw.dtype} values, not scores or class numbers")
+    if raw.ndim == 0 and images == 1:
+        raw = raw.reshape(1)
+    if images == 1 and raw.ndim == 1:
+        raw = raw[None]  # the model squeezed the batch away
+    if raw.shape[:1] != (images,) or raw.size == 0:
+        raise RunError(f"the model was sent {images} images and answered with {raw.shape} values")
+    if sum(side > 1 for side in raw.shape[1:]) > 1:
+        raise InputError(
+            f"the model gives {shape_text(raw.shape[1:])} values an image, not classes"
+        )
+    table = raw.reshape(images, -1)
+    if table.dtype.kind == "f" and not table.max() < np.inf:
+        raise RunError("the model answered with NaN or infinity")
+    return table
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read outputs. It is settled once, so that no later answer changes the classifier."""
+
+    outputs: Outputs
+    width: int
+    threshold: float = 0.0
+    """Where one score per image splits its two classes. A score above it is class 1."""
+
+    @staticmethod
+    def of(table: NDArray[Any], spec: Spec) -> "Reading":
+        outputs, width = spec.outputs or _guess_outputs(table), table.shape[1]
+        if outputs == "labels" and width != 1:
+            raise InputError(f"--outputs labels, but the model gives {width} values an image")
+        if spec.threshold is not None and (width != 1 or outputs == "labels"):
+            raise InputError("--threshold is for models that give one score per image")
+        if width != 1 or outputs == "labels":
+            return Reading(outputs, width)
+        threshold = spec.threshold
+        if threshold is None:
+            threshold = 0.5 if outputs == "probabilities" else 0.0
+        if outputs == "probabilities" and not 0 < threshold < 1:
+            raise InputError(f"--threshold {threshold} is not a probability between 0 and 1")
+        return Reading(outputs, width, threshold)
+
+    @property
+    def classes(self) -> int | None:
+        return None if self.outputs == "labels" else max(2, self.width)
+
+    def labels(self, table: NDArray[Any]) -> Indices:
+        if table.shape[1] != self.width:
+            raise RunError(f"the model gave {self.width} values an image, and now {table.shape[1]}")
+        if self.outputs == "probabilities" and not _in_unit_range(table):
+            raise InputError("the model's outputs are not all probabilities; give --outputs")
+        if self.width > 1:
+            return np.asarray(table.argmax(1))
+        column = table[:, 0]
+        if self.outputs == "labels":
+            if not _are_labels(column):
+                raise InputError("the model's outputs are not all class numbers; give --outputs")
+            return column.astype(np.int64)
+        return (column > self.threshold).astype(np.int64)
+
+    def logits(self, table: torch.Tensor) -> torch.Tensor:
+        """Differentiable, and in agreement with `labels`."""
+        table, threshold = table.float(), torch.tensor(self.threshold)
+        if self.width > 1:
+            if self.outputs == "probabilities":
+                return table.clamp_min(1e-30).log()
+            return table.clamp_min(_LOWEST_LOGIT)
+        if self.outputs == "probabilities":
+            table, threshold = table.logit(1e-7), threshold.logit()
+        return torch.cat([torch.zeros_like(table), table.clamp_min(_LOWEST_LOGIT) - threshold], 1)
+
+    def answers(self, table: NDArray[Any]) -> Answers:
+        labels = self.labels(table)
+        if self.outputs == "labels":
+            return Answers(labels, None)
+        return Answers(labels, self.logits(torch.from_numpy(table.astype(np.float32))).numpy())
+
+
+def looks_multi_label(table: NDArray[Any]) -> bool:
+    """Several scores from 0 to 1 whose sum passes 1: each is its own yes or no."""
+    return table.shape[1] > 1 and _in_unit_range(table) and bool(table.sum(1).max() > 1.05)
+
+
+def _guess_outputs(table: NDArray[Any]) -> Outputs:
+    if table.shape[1] == 1 and (
+        table.dtype.kind != "f" or (_are_labels(table) and table.max() > 1)
+    ):
+        return "labels"
+    return "probabilities" if _in_unit_range(table) else "logits"
+
+
+def _in_unit_range(values: NDArray[Any]) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1 + _SLACK)
+
+
+def _are_labels(values: NDArray[Any]) -> bool:
+    return bool(values.min() >= 0 and values.max() < MOST_CLASSES and (values % 1 == 0).all())

@@ -1,0 +1,120 @@
+"""certmark's own networks. Saved models name these, so a layout never changes under its name."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from certmark.data.images import Images, Shape
+from certmark.errors import InputError
+
+
+class Normalise(nn.Module):
+    """Inside the network, so that noise is added to pixels from 0 to 1."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("std", torch.ones(channels, 1, 1))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return (images - self.mean) / self.std
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *_convolution(inputs, outputs, stride), *_convolution(outputs, outputs)[:-1]
+        )
+        self.shortcut = nn.Sequential()
+        if stride > 1 or inputs != outputs:
+            self.shortcut = nn.Sequential(*_convolution(inputs, outputs, stride, size=1)[:-1])
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.body(features) + self.shortcut(features))
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+    ]
+
+
+def _halvings(shape: Shape) -> int:
+    """How many more times than a 32-pixel image this one must be halved."""
+    return max(0, math.ceil(math.log2(max(shape[1:]) / 48)))
+
+
+def _plain(
+    shape: Shape, classes: int, stages: list[tuple[int, int]], hidden: int
+) -> list[nn.Module]:
+    """Convolutions of the given widths and strides, and then a head that sees where things are."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for number, (outputs, stride) in enumerate([stages[0]] * _halvings(shape) + stages):
+        layers += _convolution(channels, outputs, stride, size=5 if number == 0 else 3)
+        channels, height, width = outputs, -(-height // stride), -(-width // stride)
+    head = nn.Linear(channels * height * width, hidden), nn.ReLU(), nn.Linear(hidden, classes)
+    return [*layers, nn.Flatten(), *head]
+
+
+def _mlp(shape: Shape, classes: int) -> list[nn.Module]:
+    hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
+    return [nn.Flatten(), *hidden, nn.Linear(128, classes)]
+
+
+def _small_cnn(shape: Shape, classes: int) -> list[nn.Module]:
+    return _plain(shape, classes, [(16, 2), (32, 2), (32, 1)], hidden=128)
+
+
+def _cnn(shape: Shape, classes: int) -> list[nn.Module]:
+    return _plain(shape, classes, [(48, 2), (96, 2), (96, 1), (128, 2), (128, 1)], hidden=256)
+
+
+def _resnet(shape: Shape, classes: int, depth: int) -> list[nn.Module]:
+    layers = _convolution(shape[0], 16)
+    for _ in range(_halvings(shape)):
+        layers += _convolution(16, 16, 2)
+    for inputs, outputs, stride in (16, 16, 1), (16, 32, 2), (32, 64, 2):
+        layers.append(Residual(inputs, outputs, stride))
+        layers += [Residual(outputs, outputs, 1) for _ in range(depth - 1)]
+    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)]
+
+
+ARCHITECTURES: dict[str, Callable[[Shape, int], list[nn.Module]]] = {
+    "mlp": _mlp,
+    "small-cnn": _small_cnn,
+    "cnn": _cnn,
+    "resnet8": lambda shape, classes: _resnet(shape, classes, 1),
+    "resnet20": lambda shape, classes: _resnet(shape, classes, 3),
+}
+
+
+def check_architecture(name: str) -> None:
+    if name not in ARCHITECTURES:
+        raise InputError(f"unknown architecture {name!r}; choose from {', '.join(ARCHITECTURES)}")
+
+
+def build(name: str, shape: Shape, classes: int) -> nn.Sequential:
+    check_architecture(name)
+    return nn.Sequential(Normalise(shape[0]), *ARCHITECTURES[name](shape, classes))
+
+
+def build_for(name: str, images: Images, classes: int, seed: int) -> nn.Sequential:
+    """A new network whose input normalisation suits `images`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = build(name, images.shape, classes)
+    sample = torch.from_numpy(
+        next(images.subset(slice(None, None, len(images) // 512 + 1)).blocks())
+    )
+    network.get_buffer("0.mean").copy_(sample.mean((0, 2, 3)).reshape(-1, 1, 1))
+    network.get_buffer("0.std").copy_(sample.std((0, 2, 3)).clamp_min(0.05).reshape(-1, 1, 1))
+    return network

@@ -1,0 +1,62 @@
+"""What an adapter must provide, and the adapter for a plain function."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from certmark.data.images import Batch
+
+
+class Backend(Protocol):
+    @property
+    def runtime(self) -> str: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def sha256(self) -> str | None:
+        """Identifies what runs. None if certmark cannot see inside it."""
+
+    @property
+    def workers(self) -> int:
+        """How many threads may usefully call `run` at once."""
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        """The raw outputs for a batch that is already scaled, normalised and laid out."""
+
+
+def main_output(output: Any) -> Any:
+    """The scores, from a model that returns them among other things."""
+    if isinstance(output, Mapping):
+        return next(iter(output.values())) if len(output) == 1 else output["logits"]
+    if isinstance(output, tuple):
+        return output[0]
+    return output
+
+
+def to_numpy(output: Any) -> NDArray[Any]:
+    output = main_output(output)
+    if isinstance(output, torch.Tensor):
+        output = output.detach().cpu()
+        return np.asarray(output.float() if output.dtype == torch.bfloat16 else output)
+    return np.asarray(output)
+
+
+@dataclass(frozen=True)
+class FunctionBackend:
+    """Any callable. It is given a float32 tensor, and may return a tensor, an array or a list."""
+
+    function: Callable[[torch.Tensor], Any]
+    sha256: str | None = None
+    runtime: str = "Python function"
+    precision: str = "unknown"
+    workers: int = 1
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        with torch.no_grad():
+            return to_numpy(self.function(torch.tensor(batch)))

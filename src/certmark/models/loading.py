@@ -1,0 +1,135 @@
+"""Opening MODEL in any of its forms."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from certmark.data.images import shape_text
+from certmark.devices import choose_device
+from certmark.errors import InputError, reading
+from certmark.files import PathLike
+from certmark.models.backend import Backend, FunctionBackend
+from certmark.models.card import Card
+from certmark.models.classifier import Classifier
+from certmark.models.module import ModuleBackend
+from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.spec import Spec
+from certmark.models.storage import card_in, load_weights, read_model_file
+from certmark.models.user_code import build_from_code, names_code
+
+ModelSource: TypeAlias = PathLike | nn.Module | Callable[[torch.Tensor], Any]
+ModelLike: TypeAlias = ModelSource | Classifier
+"""A path, `file.py:factory`, a module, a function, or what `load_model` made of one."""
+
+_FORMS = "a certmark .safetensors file, an .onnx file, or file.py:factory with --weights"
+
+
+def load_model(
+    model: ModelSource,
+    *,
+    weights: PathLike | None = None,
+    input_shape: Sequence[int] | None = None,
+    layout: str | None = None,
+    pixel_scale: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    outputs: str | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    threshold: float | None = None,
+    name: str | None = None,
+) -> Classifier:
+    """Open a model and say what it does not say of itself. Every job accepts the result.
+
+    The model is sent `(pixel_scale * x - mean) / std`. Giving `input_shape` resizes images to it.
+    `classes` are the names in output order, or a file with one on each line. `name` is your word
+    that a function is the same one as last time, which lets an interrupted job resume with it.
+    """
+    backend, card, files = _open(model, None if weights is None else Path(weights))
+    said = {
+        "input_shape": input_shape,
+        "layout": layout,
+        "pixel_scale": pixel_scale,
+        "mean": mean,
+        "std": std,
+        "outputs": outputs,
+        "class_names": _class_names(classes),
+        "threshold": threshold,
+    }
+    spec = (card.spec if card else Spec()).updated(said)
+    declared = card.spec.input_shape if card else None
+    if isinstance(backend, OnnxBackend):
+        found_shape, found_layout = backend.declared(spec.layout)
+        declared = found_shape or declared
+        spec = spec.updated({"layout": found_layout})
+    if declared and spec.input_shape and spec.input_shape != declared:
+        raise InputError(
+            f"--input-shape is {shape_text(spec.input_shape)}, "
+            f"but the model takes {shape_text(declared)}"
+        )
+    spec = spec.updated({"input_shape": declared})
+    return Classifier(backend, spec, card, files, name, resize=input_shape is not None)
+
+
+def as_classifier(model: ModelLike, device: str) -> Classifier:
+    """A job's own handle on the model, with its own count of queries."""
+    where = choose_device(device)
+    classifier = model if isinstance(model, Classifier) else load_model(model)
+    backend = classifier.backend
+    if isinstance(backend, ModuleBackend):
+        backend = replace(backend.on(where))  # hashed afresh: the user may have trained it since
+    return replace(classifier, backend=backend, queries=0, reading=None)
+
+
+def _open(
+    model: ModelSource, weights: Path | None
+) -> tuple[Backend, Card | None, tuple[Path, ...]]:
+    if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
+        built, origin = build_from_code(os.fspath(model))
+        if isinstance(built, nn.Module):
+            card = load_weights(built, weights) if weights else None
+            return ModuleBackend.of(built, origin), card, (weights,) if weights else ()
+        if weights is None:
+            return FunctionBackend(built, origin), None, ()
+    if weights is not None:
+        raise InputError("--weights goes with a PyTorch module given as file.py:factory")
+    if isinstance(model, nn.Module):
+        return ModuleBackend.of(model), None, ()
+    if not isinstance(model, str | os.PathLike):
+        if not callable(model):
+            raise InputError(
+                f"a model is a path, a module or a function, not {type(model).__name__}"
+            )
+        return FunctionBackend(model), None, ()
+    path = Path(model)
+    match path.suffix.lower():
+        case ".onnx":
+            graph = OnnxBackend.read(path)
+            with reading(path, "an ONNX model"):
+                return graph, card_in(graph.metadata, path), (path,)
+        case ".safetensors":
+            return *read_model_file(path), (path,)
+        case ".py":
+            raise InputError(f"name the class or function that builds the model: {path}:NAME")
+        case ".pt" | ".pth" | ".pt2" | ".ts" | ".pkl" if path.exists():
+            raise InputError(
+                f"opening {path} as a model could run code; export it to ONNX, or give a state "
+                "dict with the code that builds it: file.py:factory --weights FILE"
+            )
+    raise InputError(f"{model} {'is not' if path.exists() else 'does not exist; give'} {_FORMS}")
+
+
+def _class_names(classes: PathLike | Sequence[str] | None) -> Sequence[str] | None:
+    if not isinstance(classes, str | os.PathLike):
+        return classes
+    path = Path(classes)
+    with reading(path, "UTF-8 text"):
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    names = [line.strip() for line in lines if line.strip()]
+    if len(names) < 2:
+        raise InputError(f"{path} must name two or more classes, one on each line")
+    return names

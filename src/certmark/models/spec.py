@@ -1,0 +1,63 @@
+"""What a model does not say of itself: how it takes images, and what its outputs are."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+
+from certmark.data.images import Batch
+from certmark.errors import InputError
+
+Layout = Literal["nchw", "nhwc"]
+Outputs = Literal["logits", "probabilities", "labels"]
+Side = Annotated[int, Field(gt=0, le=2**20)]
+
+Array = TypeVar("Array", Batch, torch.Tensor)
+
+
+class Record(BaseModel):
+    """The base of every stored format."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Spec(Record):
+    """None means "not said": it is worked out from the model, the data or the answers."""
+
+    input_shape: tuple[Side, Side, Side] | None = None
+    layout: Layout | None = None
+    pixel_scale: Literal[1, 255] | None = None
+    mean: tuple[FiniteFloat, ...] | None = None
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] | None = None
+    outputs: Outputs | None = None
+    threshold: FiniteFloat | None = None
+    class_names: tuple[str, ...] | None = None
+
+    def updated(self, changes: dict[str, Any]) -> "Spec":
+        """This spec, with those of `changes` that are not None."""
+        said = {name: value for name, value in changes.items() if value is not None}
+        try:
+            return Spec.model_validate(self.model_dump() | said)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            raise InputError(f"--{name.replace('_', '-')} {said[name]}: {first['msg']}") from None
+
+    def prepare(self, images: Array) -> Array:
+        """From NCHW in [0, 1] to what the model takes: (pixel_scale·x − mean) / std, laid out."""
+        if self.pixel_scale == 255:
+            images = images * 255
+        if self.mean:
+            images = images - _per_channel("--mean", self.mean, images)
+        if self.std:
+            images = images / _per_channel("--std", self.std, images)
+        return images.swapaxes(1, 2).swapaxes(2, 3) if self.layout == "nhwc" else images
+
+
+def _per_channel(option: str, values: tuple[float, ...], like: Array) -> Array:
+    if len(values) not in (1, like.shape[1]):
+        raise InputError(f"{option} has {len(values)} numbers for {like.shape[1]} channels")
+    if isinstance(like, torch.Tensor):
+        return like.new_tensor(values).reshape(-1, 1, 1)
+    return np.array(values, np.float32).reshape(-1, 1, 1)

@@ -1,0 +1,135 @@
+"""The one training loop. Every random choice follows from a secret and the step's number, so a
+resumed run ends with the weights that an unbroken one would have."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from certmark.data.images import Indices
+from certmark.errors import InputError, RunError
+from certmark.progress import log, progress
+from certmark.randomness import derive_seed, new_secret
+from certmark.team import current_team
+from certmark.training.checkpoint import Checkpoint
+from certmark.training.trainable import Trainable
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+Objective = Callable[[Forward, Indices], torch.Tensor]
+"""The loss on some rows. It calls the network once, and draws from PyTorch's own generator."""
+
+SECONDS_BETWEEN_CHECKPOINTS = 15.0
+_WARM_UP = 0.1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    batch_size: int
+    rate: float
+    """AdamW's peak rate, as a share of each tensor's typical size at the start. So one rate suits
+    models whose weights differ in scale."""
+    weight_decay: float = 0.0
+    update_statistics: bool = True
+
+    def rate_share(self, step: int) -> float:
+        rising, falling = (step + 1) / _WARM_UP, (self.steps - step) / (1 - _WARM_UP)
+        return min(rising, falling, self.steps) / self.steps
+
+
+def checked_rate(rate: float | None, usual: float) -> float:
+    if rate is not None and not 0 < rate <= 1:
+        raise InputError(f"--rate is a share of the weights' size, above 0 and up to 1, not {rate}")
+    return rate or usual
+
+
+def steps_for(epochs: int, images: int, batch_size: int) -> int:
+    return epochs * max(1, images // batch_size)
+
+
+def fit(
+    network: Trainable,
+    objective: Objective,
+    rows: Indices,
+    schedule: Schedule,
+    *,
+    task: str,
+    checkpoint: Checkpoint,
+    seed: int | None,
+) -> None:
+    """Train on shuffled passes over `rows`. A row listed twice is seen twice as often."""
+    team = current_team()
+    optimizer = _optimizer(network, schedule)
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    state = team.from_leader(
+        lambda: checkpoint.load() or {"step": 0, "secret": new_secret(task, seed).hex()}
+    )
+    secret, start = bytes.fromhex(state["secret"]), state["step"]
+    if start:
+        log.info("%s: resuming at step %d of %d", task, start, schedule.steps)
+        network.load_state_dict(state["network"])
+        optimizer.load_state_dict(state["optimizer"])
+    network.update_statistics(schedule.update_statistics)
+    forward: Forward = network
+    if team.size > 1:
+        forward = DistributedDataParallel(network, find_unused_parameters=True)
+
+    cuda = [network.device] if network.device.type == "cuda" else []
+    generators = [torch.default_generator, *(torch.cuda.default_generators[d.index] for d in cuda)]
+    batches = _batches(rows, schedule.batch_size, secret, start)
+    saved_at = time.monotonic()
+    with (
+        torch.random.fork_rng(cuda),
+        torch.enable_grad(),
+        progress(task, schedule.steps, start) as advance,
+    ):
+        for step in range(start, schedule.steps):
+            for generator in generators:
+                generator.manual_seed(derive_seed(secret, "step", step, team.rank))
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * schedule.rate_share(step)
+            batch = next(batches)
+            share = math.ceil(len(batch) / team.size)
+            loss = objective(
+                forward, batch.take(range(team.rank * share, (team.rank + 1) * share), mode="wrap")
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            advance(1)
+            if (
+                step + 1 == schedule.steps
+                or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            ):
+                if not loss.isfinite():
+                    raise RunError(f"{task.lower()} diverged; try a lower --rate")
+                state |= {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
+                checkpoint.save(state | {"step": step + 1})
+                saved_at = time.monotonic()
+    for buffer in network.buffers() if team.size > 1 else ():
+        torch.distributed.broadcast(buffer, 0)  # each rank's last batch moved its own statistics
+    network.eval()
+
+
+def _optimizer(network: Trainable, schedule: Schedule) -> torch.optim.AdamW:
+    groups = []
+    for tensor in network.parameters():
+        if tensor.requires_grad:
+            size = max(0.02, float(tensor.detach().square().mean().sqrt()))
+            decay = schedule.weight_decay / size if tensor.ndim > 1 else 0.0
+            groups.append({"params": [tensor], "lr": schedule.rate * size, "weight_decay": decay})
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def _batches(rows: Indices, size: int, secret: bytes, start: int) -> Iterator[Indices]:
+    per_epoch = max(1, len(rows) // size)
+    epoch, first = divmod(start, per_epoch)
+    while True:
+        order = np.random.default_rng(derive_seed(secret, "epoch", epoch)).permutation(rows)
+        for number in range(first, per_epoch):
+            yield order[number * size : (number + 1) * size]
+        epoch, first = epoch + 1, 0

@@ -1,0 +1,131 @@
+"""Teaching a network the labels, or another model's answers, with or without noise."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from certmark.data.images import Images, Indices
+from certmark.devices import choose_device
+from certmark.errors import require_at_least
+from certmark.models.architectures import build_for
+from certmark.models.card import Card
+from certmark.models.classifier import Classifier
+from certmark.models.module import ModuleBackend
+from certmark.models.spec import Spec
+from certmark.noise import Noise, parse_noise
+from certmark.randomness import derive_seed, new_secret
+from certmark.team import current_team
+from certmark.training.augment import shift_and_mirror
+from certmark.training.checkpoint import Checkpoint
+from certmark.training.loop import Forward, Schedule, checked_rate, fit, steps_for
+from certmark.training.trainable import Trainable
+
+_BATCH_SIZE = 64
+_WEIGHT_DECAY = 0.01
+_FEWEST_STEPS = 1000
+_RATE_FROM_SCRATCH = 0.05
+_RATE_FROM_WEIGHTS = 0.02
+
+
+@dataclass(frozen=True)
+class Course:
+    """How a network is taught."""
+
+    epochs: int | None
+    """None: `usual_epochs`, or more if the images are so few that it would learn little."""
+    rate: float
+    noise: Noise | None
+    mirror: bool
+    usual_epochs: int = 10
+
+    @staticmethod
+    def of(
+        epochs: int | None,
+        rate: float | None,
+        noise: str | Noise | None,
+        mirror: bool,
+        *,
+        from_scratch: bool,
+    ) -> "Course":
+        require_at_least("--epochs", epochs, 1)
+        rate = checked_rate(rate, _RATE_FROM_SCRATCH if from_scratch else _RATE_FROM_WEIGHTS)
+        return Course(epochs, rate, parse_noise(noise) if noise else None, mirror)
+
+    def schedule(self, images: int) -> Schedule:
+        steps = steps_for(self.epochs or self.usual_epochs, images, _BATCH_SIZE)
+        if self.epochs is None:
+            steps = max(steps, _FEWEST_STEPS)
+        return Schedule(steps, _BATCH_SIZE, self.rate, _WEIGHT_DECAY)
+
+
+def new_classifier(
+    architecture: str, images: Images, classes: int, seed: int | None, device: str
+) -> Classifier:
+    secret = current_team().from_leader(lambda: new_secret("weights", seed))
+    network = build_for(architecture, images, classes, derive_seed(secret))
+    names = images.class_names if len(images.class_names or ()) == classes else None
+    spec = Spec(input_shape=images.shape, outputs="logits", class_names=names)
+    card = Card(architecture=architecture, classes=classes, spec=spec)
+    return Classifier(ModuleBackend.of(network.to(choose_device(device))), spec, card)
+
+
+def imitation_loss(logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+    softened = (logits / temperature).log_softmax(1), (teacher / temperature).softmax(1)
+    return temperature**2 * functional.kl_div(*softened, reduction="batchmean")
+
+
+def teach(
+    pupil: Classifier,
+    images: Images,
+    course: Course,
+    *,
+    checkpoint: Checkpoint,
+    seed: int | None,
+    logits: NDArray[np.float32] | None = None,
+    rows: Indices | None = None,
+) -> Classifier:
+    """A copy of `pupil` that has learnt `logits`, or without them the labels of `images`."""
+    network = Trainable(pupil, images)
+    targets = torch.from_numpy(images.required_labels("training") if logits is None else logits)
+
+    def objective(forward: Forward, batch: Indices) -> torch.Tensor:
+        inputs = shift_and_mirror(network.tensor(images.batch(batch)), mirror=course.mirror)
+        outputs = forward(course.noise.perturb(inputs) if course.noise else inputs)
+        wanted = targets[batch].to(network.device)
+        if logits is None:
+            return functional.cross_entropy(outputs, wanted)
+        return imitation_loss(outputs, wanted, 2 if course.noise else 4)
+
+    rows = np.arange(len(images)) if rows is None else rows
+    schedule = course.schedule(len(images))
+    fit(network, objective, rows, schedule, task="Training", checkpoint=checkpoint, seed=seed)
+    return network.result()
+
+
+def with_card(
+    classifier: Classifier,
+    images: Images,
+    noise: Noise | None,
+    training_record: tuple[str, ...],
+    substitute_for: str | None = None,
+) -> Classifier:
+    """`classifier`, knowing all that its file must say for it to be used alone."""
+    reading, old = classifier.reading, classifier.card
+    assert reading is not None and reading.classes is not None
+    threshold = reading.threshold if reading.width == 1 else None
+    settled = {"input_shape": images.shape, "outputs": reading.outputs, "threshold": threshold}
+    spec = classifier.spec.updated(settled)
+    card = Card(
+        architecture=old.architecture if old else None,
+        classes=reading.classes,
+        spec=spec,
+        noise=str(noise) if noise else None,
+        substitute_for=substitute_for or (old.substitute_for if old else None),
+        training_record=tuple(
+            dict.fromkeys((old.training_record if old else ()) + training_record)
+        ),
+    )
+    return replace(classifier, spec=spec, card=card)

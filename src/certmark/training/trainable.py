@@ -1,0 +1,69 @@
+"""A copy of a classifier that gradients can pass through."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from certmark.data.images import Batch, Images
+from certmark.devices import fastest_format
+from certmark.errors import InputError
+from certmark.models.backend import main_output
+from certmark.models.classifier import Classifier
+from certmark.models.module import ModuleBackend
+
+
+def require_module(classifier: Classifier, job: str) -> ModuleBackend:
+    backend = classifier.backend
+    if not isinstance(backend, ModuleBackend) or not list(backend.module.parameters()):
+        raise InputError(
+            f"{job} changes weights, so it needs a PyTorch model: file.py:factory with --weights, "
+            "or certmark's own file; ONNX files and functions can only be queried"
+        )
+    return backend
+
+
+class Trainable(nn.Module):
+    """Images from 0 to 1 in, logits out, whatever the module itself takes and gives."""
+
+    def __init__(self, classifier: Classifier, images: Images) -> None:
+        super().__init__()
+        self._classifier, self._original = classifier, require_module(classifier, "training")
+        sample = images.batch(slice(2))
+        if classifier.reading is None:
+            classifier.query(images.batch(slice(64)))
+        assert classifier.reading is not None
+        if classifier.reading.outputs == "labels":
+            raise InputError("the model gives only labels, and training needs its scores")
+        self._reading, self.device = classifier.reading, self._original.device
+        self.module = copy.deepcopy(self._original.module).float().eval()
+        for parameter in self.module.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        self._format = torch.preserve_format
+        self._format = fastest_format(self, self.tensor(sample))
+
+    def tensor(self, images: Batch) -> torch.Tensor:
+        return torch.from_numpy(images).to(self.device)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        # A copy, because a module may normalise its input in place.
+        inputs = self._classifier.spec.prepare(images).clone(memory_format=self._format)
+        return self._reading.logits(main_output(self.module(inputs)).reshape(len(images), -1))
+
+    def update_statistics(self, update: bool) -> None:
+        """Only normalisation and dropout change mode: the rest may change what the outputs mean."""
+        self.eval()
+        for part in self.modules():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd):
+                part.train(update)
+
+    def result(self, share: float = 1.0) -> Classifier:
+        """The user's model, in its own precision, moved `share` of the way to these weights."""
+        module = copy.deepcopy(self._original.module).eval()
+        trained = self.module.state_dict()
+        for name, start in module.state_dict().items() if share != 1 else ():
+            if start.is_floating_point():
+                trained[name] = torch.lerp(start.float(), trained[name], share)
+        module.load_state_dict(trained)
+        return self._classifier.with_backend(replace(self._original, module=module))
