@@ -1,0 +1,52 @@
+"""Prove that an image classifier was stolen, and certify its answers, from queries alone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from certmark.errors import CertmarkError as CertmarkError
+from certmark.errors import InputError as InputError
+from certmark.errors import RunError as RunError
+
+if TYPE_CHECKING:
+    from certmark.data.loading import load_data as load_data
+    from certmark.demonstration import demo as demo
+    from certmark.distillation.distil import distil as distil
+    from certmark.models.exporting import export as export
+    from certmark.models.inspection import inspect as inspect
+    from certmark.models.loading import load_model as load_model
+    from certmark.smoothing.certify import certify as certify
+    from certmark.smoothing.harden import harden as harden
+    from certmark.smoothing.predict import predict as predict
+    from certmark.team import distributed as distributed
+    from certmark.training.train import train as train
+    from certmark.watermark.mark import mark as mark
+    from certmark.watermark.verify import verify as verify
+
+# Imported on first use, so that `certmark --help` does not wait for PyTorch.
+_HOMES = {
+    "certify": "smoothing.certify",
+    "demo": "demonstration",
+    "distil": "distillation.distil",
+    "distributed": "team",
+    "export": "models.exporting",
+    "harden": "smoothing.harden",
+    "inspect": "models.inspection",
+    "load_data": "data.loading",
+    "load_model": "models.loading",
+    "mark": "watermark.mark",
+    "predict": "smoothing.predict",
+    "train": "training.train",
+    "verify": "watermark.verify",
+}
+
+
+def __dir__() -> list[str]:
+    return ["CertmarkError", "InputError", "RunError", *_HOMES]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'certmark' has no attribute {name!r}")
+        return getattr(import_module(f"certmark.{_HOMES[name]}"), name)

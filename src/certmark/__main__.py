@@ -1,0 +1,5 @@
+import sys
+
+from certmark.cli import main
+
+sys.exit(main())

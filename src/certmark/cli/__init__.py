@@ -1,0 +1,83 @@
+"""The command line. Each command parses, calls the function of its name, and prints."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from certmark.cli import (
+    certify,
+    demo,
+    distil,
+    export,
+    harden,
+    inspect,
+    mark,
+    predict,
+    train,
+    verify,
+)
+from certmark.errors import InputError, RunError, one_line
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in (
+    demo.demo,
+    inspect.inspect,
+    train.train,
+    mark.mark,
+    verify.verify,
+    distil.distil,
+    harden.harden,
+    certify.certify,
+    predict.predict,
+    export.export,
+):
+    app.command()(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Prove that an image classifier was stolen, and certify its answers, from queries alone."""
+    if version:
+        from importlib.metadata import version as version_of
+
+        print(version_of("certmark"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0: done (`verify`: a match). 1: `verify` found no evidence. 2: bad input. 3: failed."""
+    log, handler = logging.getLogger("certmark"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        command = typer.main.get_command(app)
+        return int(command.main(arguments, "certmark", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        return _fail(error.format_message(), 2)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except (Exception, SystemExit) as error:  # Python's own status, 1, would read as a verdict
+        if os.environ.get("CERTMARK_TRACEBACK"):
+            log.exception("Traceback:")
+        known = isinstance(error, RunError)
+        return _fail(str(error) if known else f"{type(error).__name__}: {one_line(error)}", 3)
+    finally:
+        log.removeHandler(handler)
+
+
+def _fail(message: str, status: int) -> int:
+    print("certmark: error:", " ".join(message.split()), file=sys.stderr)
+    return status

@@ -1,0 +1,70 @@
+"""`certmark certify`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import certmark
+from certmark.cli import options
+from certmark.cli.output import run
+from certmark.rendering.numbers import radius_text
+
+if TYPE_CHECKING:
+    from certmark.smoothing.certify import CertifyResult
+
+
+@options.takes_model
+def certify(
+    model: options.OpenModel,
+    data: options.Data,
+    out: Annotated[
+        Path, Option(metavar="FILE", help="A .jsonl row for each image. A run resumes from it.")
+    ],
+    noise: options.MaybeNoise = None,
+    norm: Annotated[float, Option(metavar="P", help="The Lp norm, from 1 to inf.")] = 2,
+    radii: Annotated[
+        str | None,
+        Option(metavar="R,R", help="Stop once these radii are settled: 0.25,0.5 or 2/255."),
+    ] = None,
+    draws: options.Draws = 100_000,
+    alpha: options.Alpha = 0.001,
+    limit: options.Limit = None,
+    split: options.Split = None,
+    precision: options.Precision = None,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Prove a radius within which each answer holds."""
+    run(
+        lambda: certmark.certify(
+            model(),
+            data,
+            out=out,
+            noise=noise,
+            norm=norm,
+            radii=options.numbers("--radii", radii),
+            draws=draws,
+            alpha=alpha,
+            limit=limit,
+            split=split,
+            precision=precision,
+            seed=seed,
+            device=device,
+        ),
+        _describe,
+        as_json,
+        shared=True,
+    )
+
+
+def _describe(result: "CertifyResult") -> Iterator[str]:
+    about, labelled = result.classifier, result.clean_accuracy is not None
+    yield f"{f'L{result.norm} radius':<13}certified {'accuracy' if labelled else '(no labels)'}"
+    for row in result.certified_accuracy:
+        yield f"{radius_text(row.radius):<13}{row.accuracy if labelled else row.certified:.1%}"
+    yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
+    yield f"Each row of {result.out} is wrong with probability at most {result.alpha:g}."
+    yield f"Classifier: {about.noise}, {about.runtime}, {about.precision}, SHA-256 {about.sha256}."

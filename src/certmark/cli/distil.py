@@ -1,0 +1,62 @@
+"""`certmark distil`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import certmark
+from certmark.cli import options
+from certmark.cli.output import run
+
+if TYPE_CHECKING:
+    from certmark.distillation.distil import DistilResult
+    from certmark.smoothing.harden import HardenResult
+
+
+@options.takes_model
+def distil(
+    model: options.OpenModel,
+    out: options.ModelOut,
+    queries: options.Queries = None,
+    images: options.Unlabelled = None,
+    data: options.MaybeData = None,
+    split: options.Split = None,
+    arch: options.Student = None,
+    epochs: options.Epochs = None,
+    rate: options.Rate = None,
+    mirror: options.Mirror = False,
+    ledger: options.Ledger = None,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Learn a substitute for a black box from its answers."""
+    run(
+        lambda: certmark.distil(
+            model(),
+            queries=queries,
+            out=out,
+            images=images,
+            data=data,
+            split=split,
+            arch=arch,
+            epochs=epochs,
+            rate=rate,
+            mirror=mirror,
+            ledger=ledger,
+            seed=seed,
+            device=device,
+        ),
+        describe_training,
+        as_json,
+        shared=True,
+    )
+
+
+def describe_training(result: "DistilResult | HardenResult") -> Iterator[str]:
+    yield f"Wrote {result.out}."
+    if result.agreement is not None:
+        yield f"Sent {result.queries:,} queries; reused {result.reused:,} from {result.ledger}."
+        share = f"{result.agreement:.1%} of {result.agreement_images:,}"
+        yield f"It agrees with the black box on {share} held-out images."
+    if result.accuracy is not None:
+        yield f"Accuracy {result.accuracy:.2%} on clean held-out images."

@@ -1,0 +1,39 @@
+"""`certmark inspect`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import certmark
+from certmark.cli import options
+from certmark.cli.output import run
+
+if TYPE_CHECKING:
+    from certmark.models.inspection import InspectResult
+
+
+@options.takes_model
+def inspect(
+    model: options.OpenModel,
+    data: options.MaybeData = None,
+    split: options.Split = None,
+    limit: options.Limit = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's input, classes and accuracy."""
+    run(
+        lambda: certmark.inspect(model(), data, split=split, limit=limit, device=device),
+        _describe,
+        as_json,
+    )
+
+
+def _describe(result: "InspectResult") -> Iterator[str]:
+    yield f"Input     {'×'.join(map(str, result.input_shape))}, sent as {result.layout}"
+    yield f"Outputs   {result.outputs}, {result.classes or 'an unknown number of'} classes"
+    yield f"Runtime   {result.runtime}"
+    yield f"SHA-256   {result.sha256}"
+    if result.noise:
+        yield f"Noise     {result.noise}"
+    if result.accuracy is not None:
+        yield f"Accuracy  {result.accuracy:.2%} of {result.images:,} images"

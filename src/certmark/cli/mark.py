@@ -1,0 +1,71 @@
+"""`certmark mark`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import certmark
+from certmark.cli import options
+from certmark.cli.output import run
+from certmark.rendering.numbers import p_value_text
+
+if TYPE_CHECKING:
+    from certmark.watermark.mark import MarkResult
+
+
+@options.takes_model
+def mark(
+    model: options.OpenModel,
+    data: options.Data,
+    out: Annotated[Path, Option(metavar="FILE", help="The marked weights: .safetensors or .pt.")],
+    key: options.Key,
+    val_data: Annotated[
+        Path | None, Option(metavar="DATA", help="Labelled images to tune on.")
+    ] = None,
+    split: options.Split = None,
+    max_loss: Annotated[
+        float, Option(metavar="L", help="Fail if accuracy falls by more; 0.01 is one point.")
+    ] = 0.01,
+    coins: Annotated[
+        int | None,
+        Option(metavar="N", help="More give more evidence, and cost more. Default: 256."),
+    ] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="Training steps. Default: 4 for each coin.")
+    ] = None,
+    rate: options.Rate = None,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Hide a keyed watermark in a PyTorch model."""
+    run(
+        lambda: certmark.mark(
+            model(),
+            data,
+            key=key,
+            out=out,
+            val_data=val_data,
+            split=split,
+            max_loss=max_loss,
+            coins=coins,
+            steps=steps,
+            rate=rate,
+            seed=seed,
+            device=device,
+        ),
+        _describe,
+        as_json,
+        shared=True,
+    )
+
+
+def _describe(result: "MarkResult") -> Iterator[str]:
+    before, after = result.accuracy_before, result.accuracy_after
+    yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
+    yield f"Accuracy {before:.2%} before and {after:.2%} after, on {result.images:,} images."
+    yield f"Tuned on {result.tuned_on}; reported on {result.reported_on}."
+    verb = "Reused" if result.reused_key else "Wrote"
+    yield f"{verb} the key {result.key}. Keep it secret, and back it up."

@@ -1,0 +1,125 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from typer import Argument, Option
+
+import certmark
+from certmark.errors import InputError
+
+if TYPE_CHECKING:
+    from certmark.models.classifier import Classifier
+
+OpenModel: TypeAlias = Callable[[], "Classifier"]
+
+_DATA_FORMS = "an .npz file, a folder of class folders, or a folder of IDX files"
+_NOISE_FORM = "gaussian:SIGMA, on pixels from 0 to 1"
+
+
+def _text(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, show_default=False)
+
+
+def _file(help: str) -> Any:
+    return _text("FILE", help)
+
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Data = Annotated[Path, Option("--data", metavar="DATA", help=f"Images: {_DATA_FORMS}.")]
+MaybeData = Annotated[
+    Path | None, Option("--data", metavar="DATA", help=f"Labelled images: {_DATA_FORMS}.")
+]
+Split = Annotated[str | None, _text("NAME", "train, val or test. Default: the one that fits.")]
+Limit = Annotated[int | None, _text("N", "Use only the first N images.")]
+Seed = Annotated[int | None, _text("N", "Repeatable, and so guessable, randomness.")]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+Alpha = Annotated[float, Option(metavar="A", help="The chance of a false result that you accept.")]
+Draws = Annotated[int, Option(metavar="N", help="The most noisy copies of one image.")]
+Noise = Annotated[str, Option("--noise", metavar="NOISE", help=f"{_NOISE_FORM}.")]
+MaybeNoise = Annotated[
+    str | None, Option("--noise", metavar="NOISE", help=f"{_NOISE_FORM}. Default: the model's own.")
+]
+Precision = Annotated[
+    str | None, _text("TYPE", "Run a PyTorch model in float32, float16 or bfloat16.")
+]
+ModelOut = Annotated[Path, _file("The .safetensors file to write.")]
+Key = Annotated[Path, _file("The key file. Keep it secret.")]
+Epochs = Annotated[int | None, _text("N", "Passes over the images.")]
+Rate = Annotated[float | None, _text("R", "The peak learning rate, relative to the weights' size.")]
+Mirror = Annotated[bool, Option("--mirror", help="Also train on mirror images (photos, not text).")]
+Queries = Annotated[int | None, _text("N", "The most images to send. Default: one for each image.")]
+Unlabelled = Annotated[Path | None, _text("DATA", "Images to ask about. Default: procedural ones.")]
+Student = Annotated[str | None, _text("NAME", "The substitute's architecture; see `train`.")]
+Ledger = Annotated[Path | None, _file("Where paid answers are kept. Default: OUT.ledger.")]
+InputShape = Annotated[str | None, _text("C,H,W", "The model's input. Images are resized to it.")]
+
+
+def numbers(option: str, text: str | None) -> tuple[float, ...] | None:
+    """A list such as `0.25,0.5` or `2/255`."""
+    if text is None:
+        return None
+    try:
+        parts = [part.partition("/") for part in text.strip("[]() ,").split(",")]
+        return tuple(float(top) / float(bottom if slash else 1) for top, slash, bottom in parts)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"{option} takes numbers separated by commas, not {text!r}") from None
+
+
+def shape(text: str | None) -> tuple[int, ...] | None:
+    sides = numbers("--input-shape", text and text.lower().replace("x", ",").replace("×", ","))
+    if sides is not None and (len(sides) != 3 or not all(side.is_integer() for side in sides)):
+        raise InputError(f"--input-shape is three whole numbers, C,H,W, not {text!r}")
+    return sides and tuple(map(int, sides))
+
+
+def _open_model(
+    model: Annotated[
+        str,
+        Argument(
+            metavar="MODEL", help="A certmark .safetensors file, an .onnx file, or file.py:factory."
+        ),
+    ],
+    weights: Annotated[Path | None, _file("A state dict for file.py:factory.")] = None,
+    input_shape: InputShape = None,
+    layout: Annotated[str | None, _text("nchw|nhwc", "Default: from the input's shape.")] = None,
+    pixel_scale: Annotated[int | None, _text("1|255", "The model's white. Default: 1.")] = None,
+    mean: Annotated[str | None, _text("R,G,B", "Subtracted after the pixel scale.")] = None,
+    std: Annotated[str | None, _text("R,G,B", "Divided by after the mean.")] = None,
+    outputs: Annotated[
+        str | None, _text("KIND", "logits, probabilities or labels. Default: from the answers.")
+    ] = None,
+    classes: Annotated[Path | None, _file("Class names in output order, one on each line.")] = None,
+    threshold: Annotated[float | None, _text("T", "Where one score splits two classes.")] = None,
+) -> "Classifier":
+    return certmark.load_model(
+        model,
+        weights=weights,
+        input_shape=shape(input_shape),
+        layout=layout,
+        pixel_scale=pixel_scale,
+        mean=numbers("--mean", mean),
+        std=numbers("--std", std),
+        outputs=outputs,
+        classes=classes,
+        threshold=threshold,
+    )
+
+
+def takes_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command MODEL and its options, in place of a first parameter that opens the model."""
+    model, *described = inspect.signature(_open_model).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def with_model(**given: Any) -> None:
+        chosen = {each.name: given.pop(each.name) for each in (model, *described)}
+        command(functools.partial(_open_model, **chosen), **given)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (model, *own, *described)]
+    with_model.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_model.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_model

@@ -1,0 +1,1 @@
+"""Copying a black box by querying it."""

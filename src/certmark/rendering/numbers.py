@@ -1,0 +1,14 @@
+"""Numbers in print. Each is rounded in the direction that claims less."""
+
+import math
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+
+
+def radius_text(radius: float) -> str:
+    return f"{Context(4, ROUND_FLOOR).create_decimal(repr(radius)).normalize():f}"
+
+
+def p_value_text(log10_p: float) -> str:
+    exponent = math.floor(log10_p)
+    value = Decimal(10 ** (log10_p - exponent)).scaleb(exponent)
+    return f"{Context(2, ROUND_CEILING).create_decimal(value):g}"

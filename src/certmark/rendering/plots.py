@@ -1,0 +1,48 @@
+"""Plots. They need Matplotlib, from the `demo` extra."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from certmark.files import write_atomically
+from certmark.smoothing.certificates import Certificate
+from certmark.watermark.verify import VerifyResult
+
+
+def draw_evidence(axes: Axes, suspects: Mapping[str, VerifyResult]) -> None:
+    colours = ["tab:red" if result.match else "tab:gray" for result in suspects.values()]
+    bars = axes.barh(list(suspects), [-each.log10_p for each in suspects.values()], color=colours)
+    axes.bar_label(
+        bars, ["match" if each.match else "no evidence" for each in suspects.values()], padding=24
+    )
+    alpha = next(iter(suspects.values())).alpha
+    axes.axvline(-math.log10(alpha), color="black", linestyle="--", label=f"α = {alpha:g}")
+    axes.set(title="Is that model mine?", xlabel="evidence, −log10 p")
+    axes.margins(x=0.25)
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+
+
+def draw_certified_accuracy(axes: Axes, runs: Mapping[str, Sequence[Certificate]]) -> None:
+    for name, rows in runs.items():
+        radii = sorted(row.radius for row in rows if row.prediction == row.label)
+        shares = [(len(radii) - lost) / len(rows) for lost in range(len(radii) + 1)]
+        axes.step([0, *radii], shares, where="post", label=name)
+    axes.set(title="Can this answer be flipped?", xlabel="L2 radius", ylabel="certified accuracy")
+    axes.set(xlim=(0, None), ylim=(0, 1))
+    axes.legend(loc="upper right")
+
+
+def save_overview(
+    path: Path, suspects: Mapping[str, VerifyResult], runs: Mapping[str, Sequence[Certificate]]
+) -> None:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    draw_evidence(figure.add_subplot(1, 2, 1), suspects)
+    draw_certified_accuracy(figure.add_subplot(1, 2, 2), runs)
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=130)
+    write_atomically(path, file.getvalue())

@@ -1,0 +1,1 @@
+"""Randomized smoothing: harden a model, then predict and certify with it."""

@@ -1,0 +1,108 @@
+"""The certificate file: a line that names the run, then one flushed line for each image."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from certmark.errors import InputError, reading
+from certmark.files import write_atomically
+from certmark.models.spec import Record
+from certmark.smoothing.smoothed import Description
+
+_FORMAT = "certmark-certificates"
+
+
+class Run(Record):
+    """All that the rows depend on. A run resumes only from a file that agrees in every field."""
+
+    format: Literal["certmark-certificates"] = "certmark-certificates"
+    version: Literal[1] = 1
+    classifier: Description
+    norm: str
+    radii: tuple[float, ...] | None
+    most_draws: int
+    alpha: float
+    rule: str
+    """A hash of the looks and their error rates."""
+    secret: str
+    """The noise follows from it."""
+
+
+class Certificate(Record):
+    index: int
+    label: int | None
+    prediction: int | None
+    """None: abstained."""
+    radius: float
+    draws: int
+    probability: float
+    """The lower bound on the top class's probability, from which the radius follows."""
+    image: str
+    """A hash of the pixels."""
+    file: str | None = None
+
+
+@dataclass
+class CertificateFile:
+    path: Path | None
+    """None: the rows are kept in memory only."""
+    run: Run
+    rows: dict[int, Certificate]
+
+    @staticmethod
+    def resume(path: Path | None, run: Run, *, any_secret: bool) -> "CertificateFile":
+        """What an earlier attempt at `run` left at `path`, if anything. Writes nothing."""
+        if path is None or not path.exists() or path.stat().st_size == 0:
+            return CertificateFile(path, run, {})
+        earlier, rows = read_certificates(path)
+        if any_secret:
+            run = run.model_copy(update={"secret": earlier.secret})
+        differences = [name for name, value in run if getattr(earlier, name) != value]
+        if differences:
+            what = {"secret": "seed", "most_draws": "draws"}.get(differences[0], differences[0])
+            if what == "classifier":
+                what = next(
+                    name
+                    for name, each in run.classifier
+                    if getattr(earlier.classifier, name) != each
+                )
+                what = what if what in ("noise", "runtime", "precision") else "model"
+            raise InputError(f"{path} is from a run with another {what}; choose another --out")
+        if run.classifier.sha256 is None and run.classifier.name is None:
+            raise InputError(
+                f"certmark cannot tell whether {path} is about this function; choose another out, "
+                "or give the function a name with load_model(function, name=...)"
+            )
+        return CertificateFile(path, run, {row.index: row for row in rows})
+
+    def rewrite(self) -> None:
+        """The whole file, in order and without any line that a crash cut short."""
+        if self.path is not None:
+            rows = (self.rows[index] for index in sorted(self.rows))
+            write_atomically(self.path, _lines([self.run, *rows]))
+
+    def add(self, row: Certificate) -> None:
+        self.rows[row.index] = row
+        if self.path is not None:
+            with self.path.open("ab") as file:
+                file.write(_lines([row]))
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def _lines(records: Iterable[Record]) -> bytes:
+    return b"".join(record.model_dump_json().encode() + b"\n" for record in records)
+
+
+def read_certificates(path: Path) -> tuple[Run, list[Certificate]]:
+    with reading(path, "certificates"), path.open("rb") as file:
+        header = file.readline(2**24)
+        if _FORMAT.encode() not in header[:64]:
+            raise InputError(f"{path} exists and holds no certificates; choose another --out")
+        if json.loads(header)["version"] > 1:
+            raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
+        whole = (line for line in file if line.endswith(b"\n") and line.strip())
+        return Run.model_validate_json(header), [*map(Certificate.model_validate_json, whole)]

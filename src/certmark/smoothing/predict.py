@@ -1,0 +1,86 @@
+"""`predict`: the smoothed classifier's answer, without a radius and so in far fewer draws."""
+
+from dataclasses import dataclass
+
+from certmark.data.labels import MOST_CLASSES
+from certmark.data.loading import FOR_TESTING, DataLike
+from certmark.errors import require_at_least, require_error_rate
+from certmark.models.accuracy import checked_predictions, near_chance
+from certmark.models.loading import ModelLike, as_classifier
+from certmark.noise import Noise
+from certmark.noise.grid import GridSampler
+from certmark.progress import progress
+from certmark.randomness import new_secret
+from certmark.smoothing.limits import require_enough_draws
+from certmark.smoothing.smoothed import Description, Smoothed, noise_for
+from certmark.stats.stopping import PredictRule
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    predictions: tuple[int | None, ...]
+    """None: abstained."""
+    files: tuple[str, ...] | None
+    accuracy: float | None
+    abstained: int
+    draws: int
+    alpha: float
+    classifier: Description
+    notes: tuple[str, ...]
+
+
+def predict(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    noise: str | Noise | None = None,
+    draws: int = 1000,
+    alpha: float = 0.001,
+    limit: int | None = None,
+    split: str | None = None,
+    precision: str | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+) -> PredictResult:
+    """Each image's class under the classifier that `certify` is about, or None to abstain.
+
+    The chance of naming any other class is at most `alpha`.
+    """
+    require_error_rate(alpha)
+    require_at_least("--limit", limit, 1)
+    base = as_classifier(model, device)
+    sampler = GridSampler(noise_for(base, noise))
+    images = base.open_data(data).load(split, FOR_TESTING).subset(slice(limit))
+    smoothed = Smoothed(base, sampler, images.shape, precision)
+    classes = smoothed.classifier.classes
+    tie = min(1.0, 0.5 + 2 * (classes or MOST_CLASSES) * sampler.error(images.dimension))
+    require_enough_draws(
+        draws, lambda n: PredictRule(n, alpha, tie).can_succeed(), f"an answer at α = {alpha:g}"
+    )
+    rule = PredictRule(draws, alpha, tie)
+    share, complaint = None, None
+    if images.labels is not None:
+        clean = checked_predictions(smoothed.classifier, images)
+        complaint = near_chance(clean, images.labels, classes)
+
+    pixels = (image for block in images.blocks() for image in block)
+    jobs = ((index, image, rule.sample()) for index, image in enumerate(pixels))
+    predictions: list[int | None] = [None] * len(images)
+    spent = 0
+    with progress("Predicting", len(images)) as advance:
+        for index, verdict in smoothed.sample(jobs, new_secret("predict", seed), len(images) * 64):
+            predictions[index] = verdict.prediction
+            spent += verdict.draws
+            advance(1)
+    if images.labels is not None:
+        share = sum(map(lambda a, b: a == b, predictions, images.labels.tolist())) / len(images)
+    return PredictResult(
+        predictions=tuple(predictions),
+        files=images.files,
+        accuracy=share,
+        abstained=predictions.count(None),
+        draws=spent,
+        alpha=alpha,
+        classifier=smoothed.description,
+        notes=(*smoothed.notes, *filter(None, [complaint])),
+    )

@@ -1,0 +1,47 @@
+"""Splitting one run's images over the ranks of a team. Only the leader keeps the rows."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import distributed as dist
+
+from certmark.smoothing.certificates import Certificate
+from certmark.team import Team
+
+Work = Callable[[Iterable[int]], Iterator[Certificate]]
+
+
+def share_out(indices: Sequence[int], work: Work, team: Team) -> Iterator[Certificate]:
+    """Every rank takes the next index when it has room. The leader yields everyone's rows."""
+    if team.store is None:
+        yield from work(indices)
+        return
+    store = dist.PrefixStore(team.from_leader(secrets.token_hex), team.store)
+    received = 0
+
+    def claimed() -> Iterator[int]:
+        while (place := store.add("claimed", 1)) <= len(indices):
+            yield indices[place - 1]
+
+    def arrivals() -> Iterator[Certificate]:
+        nonlocal received
+        while team.leads and store.check([key := str(received + 1)]):
+            received += 1
+            yield Certificate.model_validate_json(store.get(key))
+            store.delete_key(key)
+
+    for row in work(claimed()):
+        if team.leads:
+            yield row
+        else:
+            store.set(str(store.add("sent", 1)), row.model_dump_json())
+        yield from arrivals()
+    all_done = dist.all_reduce(torch.zeros(1), async_op=True)
+    assert all_done is not None
+    while not all_done.is_completed():
+        yield from arrivals()
+        time.sleep(0.05)
+    yield from arrivals()
+    all_done.wait()  # raises if a rank died

@@ -1,0 +1,145 @@
+"""The smoothed classifier: the one that `certify` proves things about, and that `predict` runs."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from certmark.data.images import Shape
+from certmark.errors import InputError, RunError
+from certmark.models.canaries import agree, canaries
+from certmark.models.classifier import Classifier
+from certmark.models.conversion import to_onnx
+from certmark.models.module import ModuleBackend
+from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.spec import Record, Spec
+from certmark.noise import Noise, parse_noise
+from certmark.noise.grid import GridSampler
+from certmark.randomness import digest
+from certmark.smoothing.engine import Job, sample_all
+from certmark.smoothing.tuning import fastest
+from certmark.smoothing.voters import DeviceVoter, HostVoter, Voter
+from certmark.stats.stopping import Verdict
+
+_PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
+_PIXELS_WORTH_TUNING = 2**32
+
+
+class Description(Record):
+    """Which classifier a certificate is about."""
+
+    sha256: str | None
+    name: str | None
+    runtime: str
+    precision: str
+    spec: Spec
+    noise: str
+    pixels: str = "0 to 1; noisy images are rounded to multiples of 1/255 and not clipped"
+    substitute_for: str | None
+    canary_answers: str
+
+
+def noise_for(classifier: Classifier, noise: str | Noise | None) -> Noise:
+    noise = noise or (classifier.card.noise if classifier.card else None)
+    if noise is None:
+        raise InputError(
+            "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
+        )
+    return parse_noise(noise)
+
+
+class Smoothed:
+    def __init__(
+        self, base: Classifier, sampler: GridSampler, shape: Shape, precision: str | None = None
+    ) -> None:
+        self.notes: list[str] = []
+        self._sampler, self._shape, self._canaries = sampler, shape, canaries(shape)
+        # The canaries alone settle how outputs are read, so the classifier is the same on any data.
+        labels = base.query(self._canaries).labels
+        self.classifier = self._quickest_form(_in_precision(base, precision))
+        self._expected = self.classifier.raw(self._canaries)
+        self._check_each_answer_is_its_own()
+
+        backend, card, reading = self.classifier.backend, base.card, base.reading
+        assert reading is not None
+        spec = base.spec.updated({"input_shape": shape, "outputs": reading.outputs})
+        if reading.width == 1 and reading.outputs != "labels":
+            spec = spec.updated({"threshold": reading.threshold})
+        self.description = Description(
+            sha256=backend.sha256,
+            name=base.name,
+            runtime=backend.runtime,
+            precision=backend.precision,
+            spec=spec,
+            noise=str(sampler.noise),
+            substitute_for=card.substitute_for if card else None,
+            canary_answers=digest(*labels.tolist())[:8].hex(),
+        )
+        if self.description.substitute_for:
+            self.notes.append(
+                "these answers are the smoothed substitute's, and say nothing about the black box"
+            )
+
+    def sample(
+        self, jobs: Iterable[Job], secret: bytes, most_draws: int
+    ) -> Iterator[tuple[int, Verdict]]:
+        for index, verdict in sample_all(jobs, self._voter(most_draws), secret):
+            if not isinstance(self.classifier.backend, OnnxBackend):  # a graph cannot change
+                self._check(slice(None, None, 3), "the model's answers changed during the run")
+            yield index, verdict
+
+    def _quickest_form(self, base: Classifier) -> Classifier:
+        backend = base.backend
+        if not isinstance(backend, ModuleBackend) or backend.device.type != "cpu":
+            return base
+        if backend.dtype != torch.float32:
+            return base
+        try:
+            return base.with_backend(to_onnx(base, self._shape))
+        except RunError as error:
+            self.notes.append(f"PyTorch ran the model, which is slower, because {error}")
+            return base
+
+    def _voter(self, most_draws: int) -> Voter:
+        classifier, backend = self.classifier, self.classifier.backend
+        gives_scores = classifier.reading is not None and classifier.reading.outputs != "labels"
+        if isinstance(backend, ModuleBackend) and backend.device.type == "cuda" and gives_scores:
+            return DeviceVoter(classifier, self._sampler, self._shape)
+        dimension = int(np.prod(self._shape))
+        voter = HostVoter(classifier, self._sampler, self._shape, classifier.batch_size(dimension))
+        # Anything but a graph might be charged for by the query.
+        if isinstance(backend, OnnxBackend) and most_draws * dimension >= _PIXELS_WORTH_TUNING:
+            return fastest(voter)
+        return voter
+
+    def _check_each_answer_is_its_own(self) -> None:
+        backend = self.classifier.backend
+        if isinstance(backend, OnnxBackend) and backend.operators & _DYNAMIC_QUANTISATION:
+            raise InputError(
+                "dynamic quantisation makes each answer depend on the rest of its batch, which "
+                "voids a certificate; quantise statically, with `certmark export --int8`"
+            )
+        self._check(slice(None), "the model answers the same images differently each time")
+        for part in slice(None, None, -1), slice(8), slice(-8, None), slice(2), slice(-2, None):
+            self._check(part, "the model's answer for an image depends on the rest of its batch")
+
+    def _check(self, part: slice, complaint: str) -> None:
+        tolerance = 0.05 if self.classifier.backend.precision.endswith("16") else 1e-3
+        answers = self.classifier.raw(self._canaries[part].copy())
+        if not agree(self._expected[part], answers, tolerance):
+            raise RunError(f"{complaint}, so nothing can be proved about it")
+
+
+def _in_precision(classifier: Classifier, precision: str | None) -> Classifier:
+    backend = classifier.backend
+    if precision is None or precision == backend.precision:
+        return classifier
+    if precision not in _PRECISIONS:
+        raise InputError(f"--precision is one of {', '.join(_PRECISIONS)}, not {precision!r}")
+    if not isinstance(backend, ModuleBackend):
+        raise InputError("--precision can only be changed for a PyTorch model")
+    module = copy.deepcopy(backend.module).to(_PRECISIONS[precision])
+    return classifier.with_backend(replace(backend, module=module))

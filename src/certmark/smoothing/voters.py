@@ -1,0 +1,144 @@
+"""The inner loop: draw noisy images, classify them, count the votes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from certmark.data.images import Shape
+from certmark.devices import fastest_format
+from certmark.errors import RunError
+from certmark.models.classifier import Classifier
+from certmark.models.module import ModuleBackend
+from certmark.noise.grid import GridSampler
+from certmark.stats.stopping import Votes
+
+_HOST_PIXELS = 2**18  # a megabyte of noisy images stays in the cache
+_DEVICE_PIXELS = 2**24
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some draws for one image. Their noise follows from `seed` alone."""
+
+    image: NDArray[np.uint8] | NDArray[np.float32]
+    seed: int
+    draws: int
+
+
+class Voter(Protocol):
+    @property
+    def capacity(self) -> int:
+        """The most draws in one call. It depends on the shape alone, since it cuts the chunks."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def count(self, chunks: Sequence[Chunk]) -> list[Votes]: ...
+
+
+def _capacity(pixels: int, shape: Shape, most: int) -> int:
+    fitting = max(1, pixels // int(np.prod(shape)))
+    return min(most, max(8, 1 << (fitting.bit_length() - 1)))
+
+
+def _spans(chunks: Sequence[Chunk]) -> list[slice]:
+    ends = accumulate((chunk.draws for chunk in chunks), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends)]
+
+
+@dataclass(frozen=True)
+class HostVoter:
+    """Any classifier, with the noise drawn on the CPU."""
+
+    classifier: Classifier
+    sampler: GridSampler
+    shape: Shape
+    batch_size: int
+
+    @property
+    def capacity(self) -> int:
+        return _capacity(_HOST_PIXELS, self.shape, 4096)
+
+    @property
+    def workers(self) -> int:
+        return self.classifier.backend.workers
+
+    def count(self, chunks: Sequence[Chunk]) -> list[Votes]:
+        reading, spans = self.classifier.reading, _spans(chunks)
+        assert reading is not None
+        noisy = np.empty((spans[-1].stop, *self.shape), np.float32)
+        for chunk, span in zip(chunks, spans, strict=True):
+            self.sampler.fill(noisy[span], chunk.image, chunk.seed)
+        labels: list[int] = []
+        for start in range(0, len(noisy), self.batch_size):
+            table = self.classifier.raw(noisy[start : start + self.batch_size])
+            labels += reading.labels(table).tolist()
+        return [Votes(labels[span]) for span in spans]
+
+
+class DeviceVoter:
+    """A module that gives scores, with noise, images and votes all on the module's device."""
+
+    workers = 1
+
+    def __init__(self, classifier: Classifier, sampler: GridSampler, shape: Shape) -> None:
+        assert isinstance(classifier.backend, ModuleBackend) and classifier.reading is not None
+        self._backend, self._reading = classifier.backend, classifier.reading
+        self._spec, self._sampler, self._shape = classifier.spec, sampler, shape
+        self._device = self._backend.device
+        self._generator = torch.Generator(self._device)
+        # PyTorch compares signed integers. Flipping the top bit keeps the thresholds in order.
+        signed = (sampler.thresholds ^ np.uint64(2**63)).view(np.int64)
+        self._thresholds = torch.from_numpy(signed).to(self._device)
+        self.capacity = self.batch_size = _capacity(_DEVICE_PIXELS, shape, 16384)
+        self._format = torch.preserve_format
+        self._format = fastest_format(self._labels, torch.zeros(2, *shape, device=self._device))
+
+    def count(self, chunks: Sequence[Chunk]) -> list[Votes]:
+        while True:
+            try:
+                return self._count(chunks)
+            except torch.OutOfMemoryError:
+                if self.batch_size == 1:
+                    raise RunError("out of device memory, even one image at a time") from None
+                self.batch_size //= 2  # and again, with the same seeds and so the same noise
+
+    def _count(self, chunks: Sequence[Chunk]) -> list[Votes]:
+        noisy = torch.cat([self.noisy(chunk) for chunk in chunks])
+        labels = torch.cat([self._labels(batch) for batch in noisy.split(self.batch_size)])
+        unreadable = max(2, self._reading.width)
+        tallies = [labels[span].bincount(minlength=unreadable + 1) for span in _spans(chunks)]
+        counts = torch.stack(tallies).tolist()
+        if any(row[unreadable] for row in counts):
+            raise RunError("the model answered with NaN or infinity")
+        return [Votes({label: n for label, n in enumerate(row) if n}) for row in counts]
+
+    def noisy(self, chunk: Chunk) -> torch.Tensor:
+        shape = chunk.draws, *self._shape
+        if chunk.image.dtype != np.uint8:  # off the grid, each pixel has its own distribution
+            noisy = np.empty(shape, np.float32)
+            self._sampler.fill(noisy, chunk.image, chunk.seed)
+            return torch.from_numpy(noisy).to(self._device)
+        self._generator.manual_seed(chunk.seed % 2**64)
+        bits = torch.empty(shape, dtype=torch.int64, device=self._device)
+        bits.random_(-(2**63), None, generator=self._generator)
+        levels = torch.bucketize(bits, self._thresholds, right=True, out_int32=True)
+        levels += torch.tensor(chunk.image, device=self._device).int() - self._sampler.reach
+        return levels / 255
+
+    def _labels(self, noisy: torch.Tensor) -> torch.Tensor:
+        """One more than the last class marks an answer that cannot be read."""
+        inputs = self._spec.prepare(noisy).clone(memory_format=self._format)
+        scores = self._backend.forward(inputs)
+        if scores.numel() != len(noisy) * self._reading.width:
+            raise RunError(f"the model was sent {len(noisy)} images and answered {scores.shape}")
+        table = scores.reshape(len(noisy), -1)
+        best, labels = table.max(1)
+        if self._reading.width == 1:
+            labels = (best > self._reading.threshold).long()
+        return torch.where(best < torch.inf, labels, max(2, self._reading.width))

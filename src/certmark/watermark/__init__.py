@@ -1,0 +1,1 @@
+"""A watermark by unlearning, in which secret coins decide what is forgotten."""

@@ -1,0 +1,93 @@
+"""The key: the probes, the secret, and the coins that follow from the two."""
+
+import hashlib
+import hmac
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from certmark.errors import InputError, reading
+from certmark.files import KEY_ENTRY, write_atomically
+from certmark.models.spec import Record
+from certmark.randomness import digest
+from certmark.watermark.probes import Probes
+
+SCHEME = "unlearning"
+
+
+class _Header(Record):
+    version: Literal[1] = 1
+    scheme: str
+    model_sha256: str
+    secret: str
+    seeded: bool
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Key:
+    probes: Probes = field(repr=False)
+    model_sha256: str
+    """Of the unmarked model's tensors."""
+    secret: bytes = field(repr=False)
+    seeded: bool = False
+    """Whether the secret came from `--seed`, and so can be guessed."""
+
+    @cached_property
+    def commitment(self) -> bytes:
+        """A hash of all that was fixed before the coins."""
+        return digest(SCHEME, self.model_sha256, self.probes.digest())
+
+    def heads(self) -> NDArray[np.bool_]:
+        return toss(self.secret, self.commitment, len(self.probes.own))
+
+    def save(self, path: Path) -> None:
+        header = _Header(
+            scheme=SCHEME,
+            model_sha256=self.model_sha256,
+            secret=self.secret.hex(),
+            seeded=self.seeded,
+            checksum=self._checksum,
+        )
+        arrays = {name: np.ascontiguousarray(each) for name, each in self.probes.arrays().items()}
+        content = safetensors.numpy.save(arrays, {KEY_ENTRY: header.model_dump_json()})
+        try:
+            write_atomically(path, content, private=True, replace=False)
+        except FileExistsError:
+            raise InputError(f"{path} already exists, and a key is never overwritten") from None
+
+    @staticmethod
+    def load(path: Path) -> "Key":
+        with reading(path, "a certmark key"), safe_open(path, "np") as file:
+            text = (file.metadata() or {}).get(KEY_ENTRY)
+            if text is None:
+                raise InputError(f"{path} is not a certmark key")
+            if json.loads(text)["version"] > 1:
+                raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
+            header = _Header.model_validate_json(text)
+            if header.scheme != SCHEME:
+                raise InputError(f"{path} is a key for the unknown scheme {header.scheme!r}")
+            names = file.keys()
+            probes = Probes(**{name: file.get_tensor(name).copy() for name in names})
+            key = Key(probes, header.model_sha256, bytes.fromhex(header.secret), header.seeded)
+        if key._checksum != header.checksum:
+            raise InputError(f"{path} is damaged: its contents do not match its checksum")
+        return key
+
+    @property
+    def _checksum(self) -> str:
+        return digest("checksum", self.commitment, self.secret, self.seeded).hex()
+
+
+def toss(secret: bytes, commitment: bytes, count: int, slot: int = 0) -> NDArray[np.bool_]:
+    """Fair coins, the same on every machine. Each `slot` has its own."""
+    seed = hmac.digest(secret, digest("coins", commitment, slot), "sha256")
+    stream = np.frombuffer(hashlib.shake_256(seed).digest(-(-count // 8)), np.uint8)
+    return np.unpackbits(stream)[:count].astype(bool)

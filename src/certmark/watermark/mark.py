@@ -1,0 +1,252 @@
+"""`mark`: hide a keyed watermark in a model, and check the result before handing it over."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from certmark.data.holdout import Division, divide, every_nth
+from certmark.data.images import Images
+from certmark.data.loading import DataLike, DataSource
+from certmark.errors import InputError, RunError, require_at_least
+from certmark.files import PathLike, check_output
+from certmark.models.accuracy import accuracy, checked_predictions, sound_accuracy
+from certmark.models.classifier import Classifier
+from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.module import tensors_sha256
+from certmark.models.storage import OWN_SUFFIXES, STATE_DICT_SUFFIXES, save_model
+from certmark.progress import log
+from certmark.randomness import new_secret
+from certmark.team import current_team
+from certmark.training.checkpoint import Checkpoint
+from certmark.training.loop import checked_rate
+from certmark.training.train import labelled
+from certmark.training.trainable import Trainable, require_module
+from certmark.watermark.embed import Lesson, embed
+from certmark.watermark.key import Key
+from certmark.watermark.probes import coins_for, select, survey
+from certmark.watermark.verify import SEEDED_NOTE, verify
+
+_FEWEST_HELD_OUT = 50
+_STEPS_PER_COIN = 4
+_FEWEST_STEPS = 500
+_USUAL_RATE = 0.005
+_RATE_BOOSTS = 1, 3, 9
+_SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
+_WELL_LEARNT = 0.9  # of the probes, labelled as their coins say
+_WEAKEST_LOG10_P = -12  # twice the evidence that `verify` asks for, since theft wears some away
+
+
+@dataclass(frozen=True)
+class MarkResult:
+    model: Classifier
+    key: Path
+    out: Path | None
+    accuracy_before: float
+    accuracy_after: float
+    images: int
+    """How many images the accuracies are of. Nothing was tuned on them."""
+    reported_on: str
+    tuned_on: str
+    log10_p: float
+    """Of the marked model, from its labels alone."""
+    coins: int
+    reused_key: bool
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _HeldOut:
+    tune: Images
+    report: Images
+    tuned_on: str
+    reported_on: str
+
+
+def mark(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    key: PathLike,
+    out: PathLike | None = None,
+    val_data: DataLike | None = None,
+    split: str | None = None,
+    max_loss: float = 0.01,
+    coins: int | None = None,
+    steps: int | None = None,
+    rate: float | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+) -> MarkResult:
+    """Mark a copy of a PyTorch model, using its labelled training images.
+
+    The key is saved before any training. If it exists, its coins are used again. Raises RunError,
+    and writes no model, if the mark is weak or accuracy falls by more than `max_loss`.
+    """
+    if not 0 <= max_loss < 1:
+        raise InputError(f"--max-loss is a share from 0 to 1 (0.01 is one point), not {max_loss}")
+    require_at_least("--steps", steps, 1)
+    rate = checked_rate(rate, _USUAL_RATE)
+    original, team, key_path = as_classifier(model, device), current_team(), Path(key)
+    model_sha256 = tensors_sha256(require_module(original, "mark").module.state_dict())
+    source = original.open_data(data)
+    suffixes = OWN_SUFFIXES if original.card else STATE_DICT_SUFFIXES
+    inputs = [key_path, source.path, *original.files]
+    path = None if out is None else check_output(out, suffixes=suffixes, inputs=inputs)
+    saved = team.from_leader(lambda: _saved_key(key_path, model_sha256, coins))
+    division = labelled(divide(source, split), "mark")
+    images, count = division.train, len(saved.probes.own) if saved else coins
+    count = coins_for(images, count)
+    held_out = _hold_out(original, source, division, val_data)
+    before = sound_accuracy(original, held_out.report, "mark")
+    tuning_floor = _accuracy(original, held_out.tune) - max_loss
+    job = original.identity, images.fingerprint, steps, rate, seed
+    team.require_same("model, data and options", job)
+
+    def prepare() -> tuple[Key, Lesson]:
+        found = survey(original, images)
+        chosen = saved
+        if chosen is None:
+            probes = select(images, found, count)
+            chosen = Key(probes, model_sha256, new_secret("key", seed), seeded=seed is not None)
+            chosen.save(key_path)
+        wanted = np.where(chosen.heads(), chosen.probes.rival, chosen.probes.own)
+        return chosen, Lesson.of(
+            original, images, Images.of(chosen.probes.images, wanted), found.margin
+        )
+
+    owner_key, lesson = team.from_leader(prepare)
+    steps = steps or max(_FEWEST_STEPS, _STEPS_PER_COIN * count)
+    checkpoints = []
+    for boost in _RATE_BOOSTS:
+        checkpoints.append(Checkpoint.beside(path, *job, owner_key.heads().tobytes(), boost))
+        network = embed(
+            original,
+            images,
+            lesson,
+            steps=steps,
+            rate=rate * boost,
+            checkpoint=checkpoints[-1],
+            seed=seed,
+        )
+        if team.from_leader(partial(_well_learnt, network.result(), lesson)):
+            break
+        log.info("The mark is weak at rate %g", rate * boost)
+    marked = network.result(
+        team.from_leader(lambda: _tune(network, lesson, held_out.tune, tuning_floor))
+    )
+
+    def check_and_save() -> tuple[float, float]:
+        after = _accuracy(marked, held_out.report)
+        evidence = verify(marked, owner_key, labels_only=True, device=device).log10_p
+        failure = _failure(before, after, max_loss, evidence)
+        if path is not None and failure is None:
+            save_model(marked, path)
+        for checkpoint in checkpoints:  # so that a retry trains afresh
+            checkpoint.discard()
+        if failure:
+            raise RunError(
+                f"{failure}; no model was written, and a retry reuses the key {key_path}"
+            )
+        return after, evidence
+
+    after, evidence = team.from_leader(check_and_save)
+    notes = [SEEDED_NOTE] if owner_key.seeded else []
+    if division.held_back:
+        notes.append(
+            "the data has no test split, so the model may have been trained on these images"
+        )
+    return MarkResult(
+        model=marked,
+        key=key_path,
+        out=path,
+        accuracy_before=before,
+        accuracy_after=after,
+        images=len(held_out.report),
+        reported_on=held_out.reported_on,
+        tuned_on=held_out.tuned_on,
+        log10_p=evidence,
+        coins=count,
+        reused_key=saved is not None,
+        notes=tuple(notes),
+    )
+
+
+def _saved_key(path: Path, model_sha256: str, coins: int | None) -> Key | None:
+    if not path.exists():
+        check_output(path)
+        return None
+    key = Key.load(path)
+    if key.model_sha256 != model_sha256:
+        raise InputError(f"{path} is another model's key, and is never overwritten; name a new one")
+    if coins not in (None, len(key.probes.own)):
+        raise InputError(f"{path} has {len(key.probes.own)} coins; for {coins}, name a new key")
+    return key
+
+
+def _hold_out(
+    model: Classifier, source: DataSource, division: Division, val_data: DataLike | None
+) -> _HeldOut:
+    report, reported_on = division.held_out, division.description
+    if len(report) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"too little data: mark checks its result on at least {_FEWEST_HELD_OUT} held-out "
+            f"images, and {reported_on} has {len(report)}"
+        )
+    if val_data is not None:
+        given = model.open_data(val_data).fitted_to(report)
+        tune, tuned_on = given.load(None, ("val", "all", "test")), "--val-data"
+    elif "val" in source.splits and "val" not in (report.split, division.train.split):
+        tune, tuned_on = source.fitted_to(report).load("val", ()), "the val split"
+    else:
+        tune, report = every_nth(report, 5)
+        return _HeldOut(
+            tune,
+            report,
+            f"every fifth image of each class in {reported_on}",
+            f"the rest of {reported_on}",
+        )
+    tuned = set(tune.digests)
+    fresh = np.flatnonzero([each not in tuned for each in report.digests])
+    if len(fresh) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"{tuned_on} holds the images of {reported_on}, which leaves too few to report on"
+        )
+    if len(fresh) < len(report):
+        reported_on += f", less the images in {tuned_on}"
+    return _HeldOut(tune, report.subset(fresh), tuned_on, reported_on)
+
+
+def _accuracy(model: Classifier, images: Images) -> float:
+    labels = images.required_labels("mark")
+    return accuracy(checked_predictions(model, images), labels)
+
+
+def _well_learnt(model: Classifier, lesson: Lesson) -> bool:
+    return _accuracy(model, lesson.probes) >= _WELL_LEARNT
+
+
+def _tune(network: Trainable, lesson: Lesson, images: Images, floor: float) -> float:
+    """How much of the change in the weights to keep: the most that leaves accuracy at `floor`."""
+    scores: dict[float, float] = {}
+    for share in _SHARES:
+        model = network.result(share)
+        if scores and not _well_learnt(model, lesson):
+            break
+        scores[share] = _accuracy(model, images)
+        if scores[share] >= floor:
+            break
+    return max(scores, key=lambda share: scores[share])
+
+
+def _failure(before: float, after: float, max_loss: float, evidence: float) -> str | None:
+    if evidence > _WEAKEST_LOG10_P:
+        return f"the mark did not take (p = 1e{math.ceil(evidence)}): try more --steps"
+    if before - after > max_loss + 1e-9:
+        return (
+            f"marking took accuracy from {before:.2%} to {after:.2%}, more than --max-loss "
+            f"{max_loss:g} allows: try more --steps, or fewer --coins with a new key"
+        )
+    return None

@@ -1,0 +1,110 @@
+"""The images that a watermark lives on. They are fixed before any coin exists."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark.data.images import Images, Indices, to_levels
+from certmark.errors import InputError
+from certmark.models.accuracy import check_labels
+from certmark.models.classifier import Classifier
+from certmark.randomness import digest
+
+FEWEST_COINS = 64
+MOST_COINS = 4096
+_USUAL_COINS = 256
+_IMAGES_PER_COIN = 8
+_MOST_CONTROLS = 48
+_MOST_BYTES = 95_000_000
+
+
+@dataclass(frozen=True)
+class Probes:
+    images: NDArray[np.uint8]
+    """Training images that the model nearly gets wrong. Each is a unit, with a coin of its own."""
+    own: Indices
+    """Each image's class, which is recovered on tails."""
+    rival: Indices
+    """The model's best other class, which takes over on heads."""
+    controls: NDArray[np.uint8]
+    """Easy images, with no coin. They show whether a suspect is being queried properly."""
+    control_labels: Indices
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def digest(self) -> bytes:
+        arrays = self.arrays().items()
+        return digest(
+            *(
+                digest(
+                    name, str(array.shape), array.astype(array.dtype.newbyteorder("<")).tobytes()
+                )
+                for name, array in arrays
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the unmarked model makes of each training image."""
+
+    rival: Indices
+    margin: NDArray[np.float32]
+    """The logit of the image's own class, less the rival's."""
+
+
+def coins_for(images: Images, asked: int | None) -> int:
+    """The coins asked for, or else the usual number as far as the data and the key have room."""
+    if asked is not None and not FEWEST_COINS <= asked <= MOST_COINS:
+        raise InputError(f"--coins is from {FEWEST_COINS} to {MOST_COINS}, not {asked}")
+    distinct = len(set(images.digests))
+    needed = _IMAGES_PER_COIN * (asked or FEWEST_COINS)
+    if distinct < needed:
+        raise InputError(
+            f"too little data: marking needs {needed} different training images, "
+            f"and {images.name} leaves {distinct}"
+        )
+    room = _MOST_BYTES // images.dimension - _MOST_CONTROLS
+    return asked or max(FEWEST_COINS, min(_USUAL_COINS, distinct // _IMAGES_PER_COIN, room))
+
+
+def survey(classifier: Classifier, images: Images) -> Survey:
+    labels = images.required_labels("mark")
+    check_labels(classifier, images)
+    rivals, margins, done = [], [], 0
+    for answers in classifier.stream(images):
+        if answers.logits is None:
+            raise InputError("the model gives only labels, and marking needs its scores")
+        logits, rows = answers.logits.copy(), np.arange(len(answers.labels))
+        own = rows, labels[done + rows]
+        own_logits, logits[own] = logits[own], -math.inf
+        rivals.append(logits.argmax(1))
+        margins.append(own_logits - logits.max(1))
+        done += len(rows)
+    return Survey(np.concatenate(rivals), np.concatenate(margins))
+
+
+def select(images: Images, found: Survey, coins: int) -> Probes:
+    """Images near a boundary cost the least accuracy to move across it."""
+    labels = images.required_labels("mark")
+    first_copies = {images.digests[row]: row for row in reversed(range(len(images)))}
+    distinct = np.array(sorted(first_copies.values()))
+    by_closeness = distinct[np.argsort(np.abs(found.margin[distinct]), kind="stable")]
+    chosen, rest = np.sort(by_closeness[:coins]), by_closeness[coins:]
+    easy = rest[np.argsort(-found.margin[rest], kind="stable")]
+    by_class = [easy[labels[easy] == label] for label in np.unique(labels[easy])]
+    in_turn = [
+        rows[turn] for turn in range(_MOST_CONTROLS) for rows in by_class if turn < len(rows)
+    ]
+    controls = np.array(in_turn[:_MOST_CONTROLS])
+    return Probes(
+        images=to_levels(images.batch(chosen)),
+        own=labels[chosen],
+        rival=found.rival[chosen],
+        controls=to_levels(images.batch(controls)),
+        control_labels=labels[controls],
+    )
