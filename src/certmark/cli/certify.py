@@ -9,7 +9,7 @@ from typer import Option
 import certmark
 from certmark.cli import options
 from certmark.cli.output import run
-from certmark.rendering.numbers import radius_text
+from certmark.rendering.numbers import radius_text, share_text
 
 if TYPE_CHECKING:
     from certmark.smoothing.certify import CertifyResult
@@ -64,7 +64,9 @@ def _describe(result: "CertifyResult") -> Iterator[str]:
     about, labelled = result.classifier, result.clean_accuracy is not None
     yield f"{f'L{result.norm} radius':<13}certified {'accuracy' if labelled else '(no labels)'}"
     for row in result.certified_accuracy:
-        yield f"{radius_text(row.radius):<13}{row.accuracy if labelled else row.certified:.1%}"
+        share = row.certified if row.accuracy is None else row.accuracy
+        yield f"{radius_text(row.radius):<13}{share_text(share)}"
     yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
     yield f"Each row of {result.out} is wrong with probability at most {result.alpha:g}."
-    yield f"Classifier: {about.noise}, {about.runtime}, {about.precision}, SHA-256 {about.sha256}."
+    which = f"SHA-256 {about.sha256}" if about.sha256 else about.name
+    yield f"Classifier: {about.noise}, {about.runtime}, {about.precision}, {which}."

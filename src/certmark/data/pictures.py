@@ -91,3 +91,10 @@ class Resized:
             planes = [_resize(Image.fromarray(plane), self.image_shape) for plane in image]
             pixels[place] = np.concatenate(planes)
         return pixels
+
+
+def were_converted(images: Images) -> bool:
+    """Whether any of the images was stored at another size, or with other channels."""
+    return isinstance(images.pixels, Resized) or any(
+        _upright_shape(Path(file)) != images.shape for file in images.files or ()
+    )

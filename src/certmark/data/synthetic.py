@@ -57,7 +57,9 @@ class Procedural:
                 case _:
                     start = random.uniform(0, 360)
                     pen.arc(box, start, start + random.uniform(120, 360), colour(), stroke)
-        blurred = canvas.filter(ImageFilter.GaussianBlur(random.uniform(0, 0.02) * size.min()))
+        blurred = canvas.filter(
+            ImageFilter.GaussianBlur(random.uniform(0, 0.04) * min(width, height))
+        )
         planes = np.asarray(blurred.reduce(2)).transpose(2, 0, 1)
         return planes[np.arange(channels) % 3]
 

@@ -52,7 +52,7 @@ class FunctionBackend:
     """Any callable. It is given a float32 tensor, and may return a tensor, an array or a list."""
 
     function: Callable[[torch.Tensor], Any]
-    sha256: str | None = None
+    sha256: None = None
     runtime: str = "Python function"
     precision: str = "unknown"
     workers: int = 1

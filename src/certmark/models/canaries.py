@@ -20,9 +20,19 @@ def canaries(shape: Shape) -> Batch:
 
 
 def agree(first: NDArray[Any], second: NDArray[Any], tolerance: float = 1e-3) -> bool:
-    """Whether two tables of outputs differ by no more than arithmetic in another order would."""
+    """Whether two tables of outputs differ by no more than arithmetic in another order would.
+
+    The yardstick is the top class's lead, so that one huge logit cannot hide a change in the rest.
+    """
     if first.shape != second.shape:
         return False
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return bool(np.allclose(first, second, rtol=0, atol=tolerance * scale))
+    if first.dtype.kind != "f":
+        return bool(np.array_equal(first, second))
+    first, second = finite(first), finite(second)
+    leads = first if first.shape[1] == 1 else np.diff(np.sort(first)[:, -2:])
+    slack = tolerance * np.abs(leads).max()
+    return bool(np.allclose(first, second, rtol=tolerance / 100, atol=slack))
+
+
+def finite(table: NDArray[Any]) -> NDArray[np.float64]:
+    return np.maximum(table.astype(np.float64), -1e30)

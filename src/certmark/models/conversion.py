@@ -2,9 +2,11 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -97,15 +99,19 @@ def _without_paths(model: onnx.ModelProto) -> bytes:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    disabled = logging.root.manager.disable
+    """The exporters warn, log and print. When tracing fails, its C++ prints the whole graph."""
+    disabled, stdout = logging.root.manager.disable, os.dup(1)
     logging.disable(logging.CRITICAL)
     try:
         with (
-            warnings.catch_warnings(),
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
+            Path(os.devnull).open("w") as nowhere,
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(nowhere),
+            redirect_stderr(nowhere),
         ):
-            warnings.simplefilter("ignore")
+            os.dup2(nowhere.fileno(), 1)
             yield
     finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
         logging.disable(disabled)

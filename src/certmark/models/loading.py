@@ -49,7 +49,8 @@ def load_model(
     `classes` are the names in output order, or a file with one on each line. `name` is your word
     that a function is the same one as last time, which lets an interrupted job resume with it.
     """
-    backend, card, files = _open(model, None if weights is None else Path(weights))
+    opened = _open(model, None if weights is None else Path(weights))
+    backend, card = opened.backend, opened.card
     said = {
         "input_shape": input_shape,
         "layout": layout,
@@ -72,7 +73,7 @@ def load_model(
             f"but the model takes {shape_text(declared)}"
         )
     spec = spec.updated({"input_shape": declared})
-    return Classifier(backend, spec, card, files, name, resize=input_shape is not None)
+    return replace(opened, spec=spec, name=name or opened.name, resize=input_shape is not None)
 
 
 def as_classifier(model: ModelLike, device: str) -> Classifier:
@@ -85,34 +86,35 @@ def as_classifier(model: ModelLike, device: str) -> Classifier:
     return replace(classifier, backend=backend, queries=0, reading=None)
 
 
-def _open(
-    model: ModelSource, weights: Path | None
-) -> tuple[Backend, Card | None, tuple[Path, ...]]:
+def _open(model: ModelSource, weights: Path | None) -> Classifier:
     if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
         built, origin = build_from_code(os.fspath(model))
         if isinstance(built, nn.Module):
             card = load_weights(built, weights) if weights else None
-            return ModuleBackend.of(built, origin), card, (weights,) if weights else ()
+            files = (weights,) if weights else ()
+            return Classifier(ModuleBackend.of(built, origin), card=card, files=files)
         if weights is None:
-            return FunctionBackend(built, origin), None, ()
+            return Classifier(FunctionBackend(built), name=f"built by the source {origin[:16]}")
     if weights is not None:
         raise InputError("--weights goes with a PyTorch module given as file.py:factory")
     if isinstance(model, nn.Module):
-        return ModuleBackend.of(model), None, ()
-    if not isinstance(model, str | os.PathLike):
-        if not callable(model):
-            raise InputError(
-                f"a model is a path, a module or a function, not {type(model).__name__}"
-            )
-        return FunctionBackend(model), None, ()
-    path = Path(model)
+        return Classifier(ModuleBackend.of(model))
+    if isinstance(model, str | os.PathLike):
+        backend, card = _read(Path(model))
+        return Classifier(backend, card=card, files=(Path(model),))
+    if not callable(model):
+        raise InputError(f"a model is a path, a module or a function, not {type(model).__name__}")
+    return Classifier(FunctionBackend(model))
+
+
+def _read(path: Path) -> tuple[Backend, Card | None]:
     match path.suffix.lower():
         case ".onnx":
             graph = OnnxBackend.read(path)
             with reading(path, "an ONNX model"):
-                return graph, card_in(graph.metadata, path), (path,)
+                return graph, card_in(graph.metadata, path)
         case ".safetensors":
-            return *read_model_file(path), (path,)
+            return read_model_file(path)
         case ".py":
             raise InputError(f"name the class or function that builds the model: {path}:NAME")
         case ".pt" | ".pth" | ".pt2" | ".ts" | ".pkl" if path.exists():
@@ -120,7 +122,7 @@ def _open(
                 f"opening {path} as a model could run code; export it to ONNX, or give a state "
                 "dict with the code that builds it: file.py:factory --weights FILE"
             )
-    raise InputError(f"{model} {'is not' if path.exists() else 'does not exist; give'} {_FORMS}")
+    raise InputError(f"{path} {'is not' if path.exists() else 'does not exist; give'} {_FORMS}")
 
 
 def _class_names(classes: PathLike | Sequence[str] | None) -> Sequence[str] | None:

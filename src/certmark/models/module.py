@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
@@ -38,6 +39,14 @@ def tensors_sha256(tensors: Mapping[str, torch.Tensor]) -> str:
         content = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         parts.append(digest(name, str(tensor.dtype), str(tuple(tensor.shape)), content.tobytes()))
     return digest(*parts).hex()
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value.items()]
+    if isinstance(value, tuple | list):
+        return len(value) > 0 and all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,9 @@ class ModuleBackend:
             for name, value in vars(part).items():
                 if isinstance(value, torch.Tensor):
                     tensors[f"{path}.{name}"] = value
-                elif isinstance(value, int | float | str) and name != "training":
+                elif isinstance(value, np.ndarray):
+                    settings.append(f"{path}.{name}={value.tolist()!r}")
+                elif _is_plain(value) and name != "training":
                     settings.append(f"{path}.{name}={value!r}")
         if not tensors and not self.origin:
             return None  # a wrapper around something that we cannot see

@@ -8,6 +8,10 @@ def radius_text(radius: float) -> str:
     return f"{Context(4, ROUND_FLOOR).create_decimal(repr(radius)).normalize():f}"
 
 
+def share_text(share: float) -> str:
+    return f"{math.floor(round(share * 1000, 9)) / 10:.1f}%"
+
+
 def p_value_text(log10_p: float) -> str:
     exponent = math.floor(log10_p)
     value = Decimal(10 ** (log10_p - exponent)).scaleb(exponent)

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from certmark.errors import InputError, reading
 from certmark.files import write_atomically
+from certmark.models.canaries import agree
 from certmark.models.spec import Record
+from certmark.randomness import digest
 from certmark.smoothing.smoothed import Description
 
 _FORMAT = "certmark-certificates"
@@ -29,6 +33,29 @@ class Run(Record):
     """A hash of the looks and their error rates."""
     secret: str
     """The noise follows from it."""
+    canary_scores: tuple[tuple[float, ...], ...]
+
+    @property
+    def tag(self) -> str:
+        """Every row carries it, so that no row can pass for one of another run."""
+        return digest(self.model_dump_json(exclude={"canary_scores"}))[:6].hex()
+
+    def difference_from(self, other: "Run") -> str | None:
+        mine, theirs = self.classifier, other.classifier
+        scores = np.array(self.canary_scores), np.array(other.canary_scores)
+        same = {
+            "noise": mine.noise == theirs.noise,
+            "runtime": mine.runtime == theirs.runtime,
+            "precision": mine.precision == theirs.precision,
+            "model": mine == theirs and agree(*scores, mine.tolerance),
+            "norm": self.norm == other.norm,
+            "set of radii": self.radii == other.radii,
+            "limit on draws": self.most_draws == other.most_draws,
+            "alpha": self.alpha == other.alpha,
+            "stopping rule": self.rule == other.rule,
+            "seed": self.secret == other.secret,
+        }
+        return next((what for what, is_same in same.items() if not is_same), None)
 
 
 class Certificate(Record):
@@ -42,7 +69,8 @@ class Certificate(Record):
     """The lower bound on the top class's probability, from which the radius follows."""
     image: str
     """A hash of the pixels."""
-    file: str | None = None
+    file: str | None
+    run: str
 
 
 @dataclass
@@ -60,23 +88,14 @@ class CertificateFile:
         earlier, rows = read_certificates(path)
         if any_secret:
             run = run.model_copy(update={"secret": earlier.secret})
-        differences = [name for name, value in run if getattr(earlier, name) != value]
-        if differences:
-            what = {"secret": "seed", "most_draws": "draws"}.get(differences[0], differences[0])
-            if what == "classifier":
-                what = next(
-                    name
-                    for name, each in run.classifier
-                    if getattr(earlier.classifier, name) != each
-                )
-                what = what if what in ("noise", "runtime", "precision") else "model"
+        if what := earlier.difference_from(run):
             raise InputError(f"{path} is from a run with another {what}; choose another --out")
         if run.classifier.sha256 is None and run.classifier.name is None:
             raise InputError(
                 f"certmark cannot tell whether {path} is about this function; choose another out, "
                 "or give the function a name with load_model(function, name=...)"
             )
-        return CertificateFile(path, run, {row.index: row for row in rows})
+        return CertificateFile(path, earlier, {row.index: row for row in rows})
 
     def rewrite(self) -> None:
         """The whole file, in order and without any line that a crash cut short."""
@@ -105,4 +124,7 @@ def read_certificates(path: Path) -> tuple[Run, list[Certificate]]:
         if json.loads(header)["version"] > 1:
             raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
         whole = (line for line in file if line.endswith(b"\n") and line.strip())
-        return Run.model_validate_json(header), [*map(Certificate.model_validate_json, whole)]
+        run, rows = Run.model_validate_json(header), [*map(Certificate.model_validate_json, whole)]
+    if {row.run for row in rows} - {run.tag}:
+        raise InputError(f"{path} mixes the rows of two runs; choose another --out")
+    return run, rows

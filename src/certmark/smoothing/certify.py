@@ -4,21 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
-from certmark.data.images import Images
+from certmark.data.images import Batch, Images, image_digest
 from certmark.data.loading import FOR_TESTING, DataLike
-from certmark.data.provenance import RUN_LENGTH, appears_in
-from certmark.errors import InputError, require_at_least, require_error_rate
+from certmark.errors import InputError, RunError, require_at_least, require_error_rate
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy, checked_predictions, near_chance
+from certmark.models.accuracy import accuracy, checked_predictions
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.noise import Noise
 from certmark.noise.grid import GridSampler
 from certmark.progress import log, progress
-from certmark.randomness import digest, new_secret
+from certmark.randomness import new_secret
 from certmark.smoothing.certificates import Certificate, CertificateFile, Run
 from certmark.smoothing.limits import require_enough_draws
+from certmark.smoothing.notes import about_answers, about_images
 from certmark.smoothing.sharing import share_out
 from certmark.smoothing.smoothed import Description, Smoothed, noise_for
 from certmark.stats.radii import GaussianRadius
@@ -88,6 +86,7 @@ def certify(
     path = None if out is None else check_output(out, inputs=[source.path, *base.files])
     bound = sampler.noise.radius(norm, images.dimension, sampler.error(images.dimension))
     rule = _rule(bound, asked, draws, alpha)
+    fingerprint = images.fingerprint  # reads every image, so a damaged one is found at once
     smoothed = Smoothed(base, sampler, images.shape, precision)
     clean = checked_predictions(smoothed.classifier, images)
 
@@ -97,19 +96,16 @@ def certify(
         radii=asked,
         most_draws=draws,
         alpha=alpha,
-        rule=digest(
-            repr(rule.plan.looks), *(f"{a:.9g}" for b in rule.plan.bands for a in b.alphas)
-        )[:8].hex(),
+        rule=rule.plan.fingerprint,
+        canary_scores=smoothed.canary_scores,
         secret=team.from_leader(lambda: new_secret("noise", seed)).hex(),
     )
-    team.require_same("model, data and options", (run, images.fingerprint))
+    team.require_same("model, data and options", (run.tag, fingerprint))
     file = team.from_leader(lambda: _begin(path, run, everything, any_secret=seed is None))
-    secret, files = bytes.fromhex(file.run.secret), images.files
+    secret, tag, files = bytes.fromhex(file.run.secret), file.run.tag, images.files
 
     def work(indices: Iterable[int]) -> Iterator[Certificate]:
-        jobs = (
-            (i, images.batch(slice(i, i + 1))[0], rule.sample(_label(images, i))) for i in indices
-        )
+        jobs = ((i, _unchanged(images, i), rule.sample(_label(images, i))) for i in indices)
         for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws):
             yield Certificate(
                 index=index,
@@ -120,6 +116,7 @@ def certify(
                 probability=verdict.probability,
                 image=images.digests[index].hex(),
                 file=files[index] if files else None,
+                run=tag,
             )
 
     missing = [index for index in range(len(images)) if index not in file.rows]
@@ -132,7 +129,11 @@ def certify(
 
     unit = sampler.noise.sigma * bound.norm_factor
     clean_accuracy = None if images.labels is None else accuracy(clean, images.labels)
-    notes = smoothed.notes + _notes(smoothed, everything, clean, rows)
+    notes = [
+        *smoothed.notes,
+        *about_images(smoothed, everything, len(images), seed),
+        *about_answers(smoothed, images, clean, [row.prediction for row in rows]),
+    ]
     return CertifyResult(
         certified_accuracy=tuple(at_radius(rows, r) for r in asked or [n * unit for n in range(4)]),
         images=len(rows),
@@ -167,6 +168,13 @@ def _rule(
     return rule(draws)
 
 
+def _unchanged(images: Images, index: int) -> Batch:
+    image: Batch = images.batch(slice(index, index + 1))[0]
+    if image_digest(image) != images.digests[index]:
+        raise RunError(f"image {index} of {images.name} changed during the run")
+    return image
+
+
 def _label(images: Images, index: int) -> int | None:
     return None if images.labels is None else int(images.labels[index])
 
@@ -174,35 +182,11 @@ def _label(images: Images, index: int) -> int | None:
 def _begin(path: Path | None, run: Run, images: Images, *, any_secret: bool) -> CertificateFile:
     file = CertificateFile.resume(path, run, any_secret=any_secret)
     known = images.subset(slice(max(file.rows, default=-1) + 1))
+    identities = {i: (each.hex(), _label(known, i)) for i, each in enumerate(known.digests)}
     for index, row in file.rows.items():
-        if not 0 <= index < len(known) or (row.image, row.label) != (
-            known.digests[index].hex(),
-            _label(known, index),
-        ):
+        if identities.get(index) != (row.image, row.label):
             raise InputError(f"{path} is about other images or labels; choose another --out")
     if file.rows:
         log.info("Resuming: %s already holds %d images", path, len(file.rows))
     file.rewrite()
     return file
-
-
-def _notes(
-    smoothed: Smoothed, everything: Images, clean: np.ndarray, rows: Sequence[Certificate]
-) -> list[str]:
-    notes, card = [], smoothed.classifier.card
-    seen = everything.subset(slice(max(len(rows), RUN_LENGTH)))
-    if everything.split == "train" or (card and appears_in(card.training_record, seen)):
-        notes.append("these look like training images: new images will be certified less often")
-    labels = None if everything.labels is None else everything.labels[: len(rows)]
-    if labels is not None and (
-        complaint := near_chance(clean, labels, smoothed.classifier.classes)
-    ):
-        return [*notes, complaint]
-    kept = np.mean([row.prediction == label for row, label in zip(rows, clean, strict=True)])
-    noise = smoothed.description.noise
-    if kept < 0.7 and (card is None or card.noise != noise):
-        notes.append(
-            f"little is certified because the model keeps only {kept:.0%} of its answers under "
-            f"this noise; train it for the noise with `certmark harden --noise {noise}`"
-        )
-    return notes

@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from certmark.data.labels import MOST_CLASSES
 from certmark.data.loading import FOR_TESTING, DataLike
 from certmark.errors import require_at_least, require_error_rate
-from certmark.models.accuracy import checked_predictions, near_chance
+from certmark.models.accuracy import accuracy, checked_predictions
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.noise import Noise
 from certmark.noise.grid import GridSampler
 from certmark.progress import progress
 from certmark.randomness import new_secret
 from certmark.smoothing.limits import require_enough_draws
+from certmark.smoothing.notes import about_answers, about_images
 from certmark.smoothing.smoothed import Description, Smoothed, noise_for
 from certmark.stats.stopping import PredictRule
 
@@ -50,7 +53,8 @@ def predict(
     require_at_least("--limit", limit, 1)
     base = as_classifier(model, device)
     sampler = GridSampler(noise_for(base, noise))
-    images = base.open_data(data).load(split, FOR_TESTING).subset(slice(limit))
+    everything = base.open_data(data).load(split, FOR_TESTING)
+    images = everything.subset(slice(limit))
     smoothed = Smoothed(base, sampler, images.shape, precision)
     classes = smoothed.classifier.classes
     tie = min(1.0, 0.5 + 2 * (classes or MOST_CLASSES) * sampler.error(images.dimension))
@@ -58,10 +62,7 @@ def predict(
         draws, lambda n: PredictRule(n, alpha, tie).can_succeed(), f"an answer at α = {alpha:g}"
     )
     rule = PredictRule(draws, alpha, tie)
-    share, complaint = None, None
-    if images.labels is not None:
-        clean = checked_predictions(smoothed.classifier, images)
-        complaint = near_chance(clean, images.labels, classes)
+    clean = checked_predictions(smoothed.classifier, images)
 
     pixels = (image for block in images.blocks() for image in block)
     jobs = ((index, image, rule.sample()) for index, image in enumerate(pixels))
@@ -72,15 +73,17 @@ def predict(
             predictions[index] = verdict.prediction
             spent += verdict.draws
             advance(1)
-    if images.labels is not None:
-        share = sum(map(lambda a, b: a == b, predictions, images.labels.tolist())) / len(images)
     return PredictResult(
         predictions=tuple(predictions),
         files=images.files,
-        accuracy=share,
+        accuracy=None if images.labels is None else accuracy(np.array(predictions), images.labels),
         abstained=predictions.count(None),
         draws=spent,
         alpha=alpha,
         classifier=smoothed.description,
-        notes=(*smoothed.notes, *filter(None, [complaint])),
+        notes=(
+            *smoothed.notes,
+            *about_images(smoothed, everything, len(images), seed),
+            *about_answers(smoothed, images, clean, predictions),
+        ),
     )

@@ -9,7 +9,7 @@ import torch
 
 from certmark.data.images import Shape
 from certmark.errors import InputError, RunError
-from certmark.models.canaries import agree, canaries
+from certmark.models.canaries import agree, canaries, finite
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
 from certmark.models.module import ModuleBackend
@@ -17,7 +17,6 @@ from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Record, Spec
 from certmark.noise import Noise, parse_noise
 from certmark.noise.grid import GridSampler
-from certmark.randomness import digest
 from certmark.smoothing.engine import Job, sample_all
 from certmark.smoothing.tuning import fastest
 from certmark.smoothing.voters import DeviceVoter, HostVoter, Voter
@@ -37,9 +36,15 @@ class Description(Record):
     precision: str
     spec: Spec
     noise: str
-    pixels: str = "0 to 1; noisy images are rounded to multiples of 1/255 and not clipped"
+    pixels: str = (
+        "0 to 1 at the input shape, after any resizing; noisy ones on the 1/255 grid, unclipped"
+    )
     substitute_for: str | None
-    canary_answers: str
+
+    @property
+    def tolerance(self) -> float:
+        """How far rounding alone can move the outputs, as a share of the top class's lead."""
+        return 0.05 if self.precision.endswith("16") else 1e-3
 
 
 def noise_for(classifier: Classifier, noise: str | Noise | None) -> Noise:
@@ -58,10 +63,9 @@ class Smoothed:
         self.notes: list[str] = []
         self._sampler, self._shape, self._canaries = sampler, shape, canaries(shape)
         # The canaries alone settle how outputs are read, so the classifier is the same on any data.
-        labels = base.query(self._canaries).labels
+        base.query(self._canaries)
         self.classifier = self._quickest_form(_in_precision(base, precision))
         self._expected = self.classifier.raw(self._canaries)
-        self._check_each_answer_is_its_own()
 
         backend, card, reading = self.classifier.backend, base.card, base.reading
         assert reading is not None
@@ -76,12 +80,18 @@ class Smoothed:
             spec=spec,
             noise=str(sampler.noise),
             substitute_for=card.substitute_for if card else None,
-            canary_answers=digest(*labels.tolist())[:8].hex(),
         )
+        self._check_each_answer_is_its_own()
         if self.description.substitute_for:
             self.notes.append(
                 "these answers are the smoothed substitute's, and say nothing about the black box"
             )
+
+    @property
+    def canary_scores(self) -> tuple[tuple[float, ...], ...]:
+        """A few of the outputs for each canary, by which a later run can tell another model."""
+        table = finite(self._expected)
+        return tuple(map(tuple, table[:, :16].tolist()))
 
     def sample(
         self, jobs: Iterable[Job], secret: bytes, most_draws: int
@@ -127,9 +137,8 @@ class Smoothed:
             self._check(part, "the model's answer for an image depends on the rest of its batch")
 
     def _check(self, part: slice, complaint: str) -> None:
-        tolerance = 0.05 if self.classifier.backend.precision.endswith("16") else 1e-3
         answers = self.classifier.raw(self._canaries[part].copy())
-        if not agree(self._expected[part], answers, tolerance):
+        if not agree(self._expected[part], answers, self.description.tolerance):
             raise RunError(f"{complaint}, so nothing can be proved about it")
 
 

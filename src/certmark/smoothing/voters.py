@@ -95,6 +95,8 @@ class DeviceVoter:
         # PyTorch compares signed integers. Flipping the top bit keeps the thresholds in order.
         signed = (sampler.thresholds ^ np.uint64(2**63)).view(np.int64)
         self._thresholds = torch.from_numpy(signed).to(self._device)
+        # By a plain 255, CUDA would multiply by 1/255, and differ from the host in the last bit.
+        self._white = torch.tensor(255.0, dtype=torch.float32, device=self._device)
         self.capacity = self.batch_size = _capacity(_DEVICE_PIXELS, shape, 16384)
         self._format = torch.preserve_format
         self._format = fastest_format(self._labels, torch.zeros(2, *shape, device=self._device))
@@ -129,7 +131,7 @@ class DeviceVoter:
         bits.random_(-(2**63), None, generator=self._generator)
         levels = torch.bucketize(bits, self._thresholds, right=True, out_int32=True)
         levels += torch.tensor(chunk.image, device=self._device).int() - self._sampler.reach
-        return levels / 255
+        return levels / self._white
 
     def _labels(self, noisy: torch.Tensor) -> torch.Tensor:
         """One more than the last class marks an answer that cannot be read."""

@@ -2,14 +2,20 @@
 
 from scipy.special import betainc, betaincinv
 
-_ROUNDING = 1e-11  # far above the error of SciPy's incomplete beta function and its inverse
+_ROUNDING = 1e-11
 
 
 def lower_bound(votes: int, draws: int, alpha: float) -> float:
     """Clopper and Pearson's bound: it reaches the true probability with chance at most `alpha`."""
     if votes == 0 or alpha == 0:
         return 0.0
-    return max(0.0, float(betaincinv(votes, draws - votes + 1, alpha)) - _ROUNDING)
+    estimate, step = float(betaincinv(votes, draws - votes + 1, alpha)), _ROUNDING
+    # SciPy's inverse can be too high (it is at 999 misses in 10⁸), so it is only a first guess.
+    while estimate > step:
+        if upper_tail(votes, draws, estimate - step) <= alpha:
+            return estimate - step
+        step *= 2
+    return 0.0
 
 
 def upper_tail(votes: int, draws: int, probability: float) -> float:

@@ -4,6 +4,7 @@ The looks are fixed before any draw, and share α between them. So the chance th
 overstates the probability is at most α, and every rule for stopping is safe.
 """
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,11 @@ class Plan:
         bands = [Band(top, share_alpha(alpha, looks, top)) for top in tops]
         bands.append(Band(1.0, share_alpha(alpha, looks, max(tops, default=0.5))))
         return Plan(looks, tuple(bands))
+
+    @property
+    def fingerprint(self) -> str:
+        alphas = [f"{alpha:.9g}" for band in self.bands for alpha in band.alphas]
+        return hashlib.sha256(repr((self.looks, alphas)).encode()).hexdigest()[:16]
 
     def best_possible(self) -> float:
         """The bound after unanimous votes at every look."""

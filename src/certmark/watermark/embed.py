@@ -20,7 +20,8 @@ from certmark.training.trainable import Trainable
 _PROBES_PER_STEP = 16
 _OTHERS_PER_STEP = 48
 _TEMPERATURE = 4.0
-_UNSHIFTED = 0.25
+_UNSHIFTED = 0.6
+_LABEL_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _survives_mirroring(classifier: Classifier, images: Images) -> bool:
     """If the model does, a thief can mirror its inputs, so the mark must survive that too."""
     sample = images.subset(slice(None, None, len(images) // 256 + 1))
     mirrored = [classifier.query(block[..., ::-1].copy()).labels for block in sample.blocks()]
-    return accuracy(np.concatenate(mirrored), classifier.labels(sample)) >= 0.7
+    return accuracy(np.concatenate(mirrored), classifier.labels(sample)) >= 0.8
 
 
 def embed(
@@ -65,6 +66,7 @@ def embed(
 ) -> Trainable:
     network, teacher = Trainable(classifier, images), Trainable(classifier, images)
     wanted = torch.from_numpy(lesson.probes.required_labels("mark"))
+    labels = torch.from_numpy(images.required_labels("mark"))
     noise = (
         parse_noise(classifier.card.noise) if classifier.card and classifier.card.noise else None
     )
@@ -81,8 +83,11 @@ def embed(
         with torch.no_grad():
             old = teacher(both[probes_per_step:])
         new = forward(both)
-        marking = functional.cross_entropy(new[:probes_per_step], wanted[chosen].to(new.device))
-        return marking + imitation_loss(new[probes_per_step:], old, _TEMPERATURE)
+        on_probes, on_others = new[:probes_per_step], new[probes_per_step:]
+        # The true labels of the other images win back most of the accuracy that the coins cost.
+        from_labels = functional.cross_entropy(on_probes, wanted[chosen].to(new.device))
+        from_labels = from_labels + functional.cross_entropy(on_others, labels[rows].to(new.device))
+        return _LABEL_WEIGHT * from_labels + imitation_loss(on_others, old, _TEMPERATURE)
 
     # Normalisation statistics stay as they are: their counters would show the extra training.
     schedule = Schedule(steps, _OTHERS_PER_STEP, rate, update_statistics=False)

@@ -1,0 +1,46 @@
+"""What a reader of certificates or predictions should also be told."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from certmark.data.images import Images, Indices, shape_text
+from certmark.data.pictures import were_converted
+from certmark.data.provenance import RUN_LENGTH, appears_in
+from certmark.models.accuracy import near_chance
+from certmark.smoothing.smoothed import Smoothed
+
+_BRITTLE = 0.7
+
+
+def about_images(
+    smoothed: Smoothed, everything: Images, used: int, seed: int | None
+) -> Iterator[str]:
+    card = smoothed.classifier.card
+    seen = everything.subset(slice(max(used, RUN_LENGTH)))
+    if everything.split == "train" or (card and appears_in(card.training_record, seen)):
+        yield "these look like training images: the model will do worse on new ones"
+    if were_converted(everything.subset(slice(used))):
+        yield (
+            f"the images were converted to {shape_text(everything.shape)}; "
+            "noise and radii are measured there, not in the original pixels"
+        )
+    if seed is not None:
+        yield "the noise came from --seed, so nothing holds for images made by someone who knew it"
+
+
+def about_answers(
+    smoothed: Smoothed, images: Images, clean: Indices, predictions: Sequence[int | None]
+) -> Iterator[str]:
+    card, noise = smoothed.classifier.card, smoothed.description.noise
+    if images.labels is not None and (
+        complaint := near_chance(clean, images.labels, smoothed.classifier.classes)
+    ):
+        yield complaint
+        return
+    kept = np.mean([mine == its for mine, its in zip(predictions, clean, strict=True)])
+    if kept < _BRITTLE and (card is None or card.noise != noise):
+        yield (
+            f"little can be certified, because the model keeps only {kept:.0%} of its answers "
+            f"under this noise; train it for the noise with `certmark harden --noise {noise}`"
+        )

@@ -1,0 +1,48 @@
+import hashlib
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import floats, task
+
+import certmark
+
+
+class Asserting(torch.nn.Module):
+    """Tracing warns about the check, so this goes through torch.export."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, images):
+        assert images.shape[2] == 12
+        return {"logits": self.module(images), "images": images}
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, Asserting])
+def test_the_export_is_one_plain_file_without_source_paths(owner, data, tmp_path, wrap):
+    result = certmark.export(wrap(owner.module), tmp_path / "m.onnx", data=data)
+    images = floats(task(5)[0])
+    (scores,) = onnxruntime.InferenceSession(result.out).run(None, {"images": images.numpy()})
+    assert np.allclose(scores, owner.module(images).detach(), atol=1e-4)
+    assert list(tmp_path.iterdir()) == [result.out] and b".py" not in result.out.read_bytes()
+
+
+def test_int8_keeps_the_noise_and_is_certified_as_itself(data, tmp_path):
+    model = certmark.train("small-cnn", data, noise="gaussian:0.5", epochs=6, seed=0).model
+    small = certmark.export(model, tmp_path / "q.onnx", int8=True, data=data)
+    runs = [
+        certmark.certify(each, data, draws=500, limit=40, seed=0) for each in (model, small.out)
+    ]
+    assert [run.classifier.precision for run in runs] == ["float32", "int8"]
+    assert (
+        runs[1].classifier.sha256
+        == small.sha256
+        == hashlib.sha256(small.out.read_bytes()).hexdigest()
+    )
+    assert runs[1].classifier.noise == "gaussian:0.5" and small.agreement > 0.95
+    assert runs[1].certified_accuracy[1].accuracy == pytest.approx(
+        runs[0].certified_accuracy[1].accuracy, abs=0.1
+    )

@@ -1,0 +1,75 @@
+"""The device's inner loop, on CUDA where there is one and else on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import half_space
+from scipy.stats import binomtest, norm
+from torch import nn
+
+from certmark import RunError
+from certmark.models.canaries import canaries
+from certmark.models.loading import as_classifier
+from certmark.noise import Gaussian
+from certmark.noise.grid import GridSampler
+from certmark.smoothing.tuning import fastest
+from certmark.smoothing.voters import Chunk, DeviceVoter, HostVoter
+
+SHAPE = 1, 2, 2
+IMAGE = np.full(SHAPE, 128, np.uint8)
+SAMPLER = GridSampler(Gaussian(0.25))
+
+
+def voter_for(module):
+    classifier = as_classifier(module, "auto")
+    classifier.query(canaries(SHAPE)[:4])
+    return DeviceVoter(classifier, SAMPLER, SHAPE)
+
+
+@pytest.mark.parametrize("levels", [-100.5, 0.5, 40.5, 180.5])
+@pytest.mark.parametrize("image", [IMAGE, np.full(SHAPE, 128.3 / 255, np.float32)])
+def test_votes_have_the_ideal_probability(levels, image):
+    votes = voter_for(half_space([1, 0, 0, 0], levels / 255)).count(
+        [Chunk(image, seed, 200_000) for seed in range(5)]
+    )
+    assert [each.total() for each in votes] == [200_000] * 5
+    ideal = norm.cdf((levels + 0.3 * (image.dtype != np.uint8)) / 255 / 0.25)
+    assert binomtest(sum(each[1] for each in votes), 1_000_000, ideal).pvalue > 1e-4
+
+
+class Cramped(nn.Module):
+    def __init__(self, room):
+        super().__init__()
+        self.plane, self.room = half_space([1, 1, 1, 1], 0.1), room
+
+    def forward(self, images):
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError
+        return self.plane(images)
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_votes():
+    chunks = [Chunk(IMAGE, 1, 700), Chunk(IMAGE, 2, 300)]
+    cramped = voter_for(Cramped(100))
+    assert cramped.count(chunks) == voter_for(Cramped(10**6)).count(chunks)
+    assert cramped.batch_size == 64
+
+
+def test_nan_on_the_device_is_never_a_vote():
+    plane = half_space([1, 1, 1, 1], 0.1)
+    plane.register_forward_hook(lambda _, inputs, scores: scores.log() if len(scores) > 9 else None)
+    with pytest.raises(RunError, match="NaN"):
+        voter_for(plane).count([Chunk(IMAGE, 1, 100)])
+
+
+def test_tuning_changes_no_vote():
+    classifier = as_classifier(half_space([1, 1, 1, 1], 0.1), "cpu")
+    classifier.query(canaries(SHAPE))
+    usual, chunks = HostVoter(classifier, SAMPLER, SHAPE, 8), [Chunk(IMAGE, 1, 999)]
+    tuned = fastest(usual)
+    assert (tuned.capacity, tuned.count(chunks)) == (usual.capacity, usual.count(chunks))
+
+
+def test_the_device_and_the_host_give_the_model_the_same_bits():
+    noisy = voter_for(half_space([1, 1, 1, 1], 0)).noisy(Chunk(IMAGE, 0, 5000)).cpu().numpy()
+    assert noisy.tobytes() == (np.rint(noisy * 255).astype(np.int16) / np.float32(255)).tobytes()

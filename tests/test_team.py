@@ -1,0 +1,114 @@
+"""Two CPU processes under torchrun, on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import certmark
+from certmark.smoothing.certificates import read_certificates
+
+# A black box that logs which rank it serves, and that can kill rank 1 in the middle of a run.
+BOX = """
+import os, signal, time
+
+def make():
+    sent = [0]
+    def box(images):
+        sent[0] += len(images)
+        rank = os.environ.get("RANK")
+        if rank:
+            time.sleep(0.01)
+            with open(f"rank-{rank}.log", "a") as log:
+                print(len(images), file=log)
+        if rank == "1" and os.environ.get("KILL") and sent[0] > 15_000:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return images.flatten(1)[:, :4]
+    return box
+"""
+
+
+def torchrun(folder, *arguments, **environment):
+    launcher = (
+        "--nnodes=1",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    command = sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "certmark"
+    return subprocess.run(
+        [*command, *map(str, arguments), "--device", "cpu", "--json"],
+        cwd=folder,
+        env=os.environ
+        | {
+            "CUDA_VISIBLE_DEVICES": "",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+        | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def test_a_killed_rank_loses_and_repeats_no_image(data, tmp_path):
+    (tmp_path / "box.py").write_text(BOX)
+    command = (
+        "certify",
+        "box.py:make",
+        "--data",
+        data,
+        "--noise",
+        "gaussian:0.25",
+        "--draws",
+        2000,
+        "--limit",
+        80,
+        "--out",
+        "rows",
+    )
+    assert torchrun(tmp_path, *command, KILL="1").returncode != 0
+    _, kept = read_certificates(tmp_path / "rows")
+    assert 0 < len(kept) == len({row.index for row in kept}) < 80
+    (tmp_path / "alone").write_text((tmp_path / "rows").read_text().splitlines(keepends=True)[0])
+
+    logs = [tmp_path / f"rank-{rank}.log" for rank in range(2)]
+    for log in logs:
+        log.unlink()
+    resumed = torchrun(tmp_path, *command)
+    assert resumed.returncode == 0, resumed.stderr
+    alone = certmark.certify(
+        f"{tmp_path}/box.py:make",
+        data,
+        noise="gaussian:0.25",
+        draws=2000,
+        limit=80,
+        out=tmp_path / "alone",
+    )
+    assert (tmp_path / "rows").read_text() == (tmp_path / "alone").read_text()
+    assert json.loads(resumed.stdout)["draws"] == alone.draws
+
+    sent = [sum(map(int, log.read_text().split())) for log in logs]
+    left, checks = alone.draws - sum(row.draws for row in kept), 2 * (100 + 80) + 8 * 80
+    assert left <= sum(sent) <= left + checks and min(sent) > left / 5
+
+
+@pytest.mark.parametrize("job", ["train", "mark", "harden"])
+def test_ranks_train_one_model_together(job, own_file, data, tmp_path):
+    arguments = {
+        "train": ("--arch", "small-cnn", "--epochs", 5),
+        "mark": (own_file, "--key", "key", "--max-loss", 0.05),
+        "harden": (own_file, "--noise", "gaussian:0.25", "--epochs", 5, "--queries", 900),
+    }[job]
+    run = torchrun(tmp_path, job, *arguments, "--data", data, "--out", "m.safetensors", "--seed", 0)
+    assert run.returncode == 0, run.stderr
+    result = json.loads(run.stdout)
+    assert certmark.inspect(tmp_path / "m.safetensors", data).accuracy > 0.9
+    assert not list(tmp_path.glob("*.checkpoint"))
+    if job == "mark":
+        assert certmark.verify(tmp_path / "m.safetensors", tmp_path / "key").log10_p <= -20
+    if job == "harden":
+        assert result["queries"] == 900

@@ -1,0 +1,77 @@
+"""For a fixed suspect, over thousands of keys, p-values are no smaller than uniform."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import within
+
+import certmark
+from certmark.data.images import to_batch
+from certmark.models.answers import Answers
+from certmark.randomness import digest
+from certmark.watermark import evidence
+from certmark.watermark.key import Key, toss
+
+KEYS = 3000
+LEVELS = 0.001, 0.01, 0.05, 0.2, 0.5
+SUSPECTS = "constant", "random", "always wrong", "unmarked original"
+
+
+@pytest.fixture(scope="module")
+def key(marked):
+    return Key.load(marked.key)
+
+
+def answers_of(suspect, probes, owner):
+    random, count = np.random.default_rng(0), len(probes.own)
+    if suspect == "unmarked original":
+        return certmark.load_model(owner.module).query(to_batch(probes.images))
+    logits = {
+        "constant": np.tile([0.0, 3, 1, 2], (count, 1)),
+        "random": random.normal(size=(count, 4)),
+        "always wrong": random.normal(size=(count, 4)) - 99 * np.eye(4)[probes.own],
+    }[suspect]
+    return Answers(logits.argmax(1), logits.astype(np.float32))
+
+
+def no_smaller_than_uniform(answers, key, labels_only):
+    statistics = evidence.weigh(answers, key.probes, labels_only=labels_only)
+    coins = (toss(digest(number), key.commitment, len(key.probes.own)) for number in range(KEYS))
+    p_values = 10 ** np.array([evidence.log10_p(statistics, heads) for heads in coins])
+    return all(within((p_values <= level).sum(), KEYS, level) for level in LEVELS)
+
+
+@pytest.mark.parametrize("labels_only", [True, False])
+@pytest.mark.parametrize("suspect", SUSPECTS)
+def test_innocent_suspects(suspect, labels_only, key, owner):
+    assert no_smaller_than_uniform(answers_of(suspect, key.probes, owner), key, labels_only)
+
+
+@pytest.mark.parametrize("suspect", SUSPECTS)
+def test_the_check_notices_a_loosened_tail(suspect, key, owner, monkeypatch):
+    honest = evidence.log10_tail
+    monkeypatch.setattr(evidence, "log10_tail", lambda *given: 1.5 * honest(*given))
+    assert not no_smaller_than_uniform(answers_of(suspect, key.probes, owner), key, True)
+
+
+def test_two_statistics_pay_for_being_two(key, owner, monkeypatch):
+    answers = answers_of("random", key.probes, owner)
+    answers = Answers(answers.labels, np.roll(answers.logits, 1, 0))  # unrelated to the labels
+    assert no_smaller_than_uniform(answers, key, False)
+    monkeypatch.setattr(
+        evidence, "log10_p", lambda each, heads: min(evidence.log10_tail(w, heads) for w in each)
+    )
+    assert not no_smaller_than_uniform(answers, key, False)
+
+
+@pytest.mark.parametrize("copies", [False, True], ids=["distinct probes", "one probe repeated"])
+def test_through_verify_even_the_marked_model_is_innocent_of_other_keys(key, marked, copies):
+    probes, rows = key.probes, np.arange(len(key.probes.own)) * (not copies)
+    probes = replace(
+        probes, images=probes.images[rows], own=probes.own[rows], rival=probes.rival[rows]
+    )
+    keys = (Key(probes, key.model_sha256, digest(number)) for number in range(300))
+    assert within(
+        sum(certmark.verify(marked.model, each, alpha=0.1).match for each in keys), 300, 0.1
+    )
