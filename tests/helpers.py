@@ -34,12 +34,12 @@ class OneProbability(OneLogit):
 '''
 
 
-def task(count, classes=4, seed=0):
+def task(count, classes=4, seed=0, contrast=40):
     """uint8 NHW images, each a class's pattern under noise, and their labels."""
     patterns = np.random.default_rng(99).choice([-1, 1], (classes, 3, 3)).repeat(4, 1).repeat(4, 2)
     random = np.random.default_rng(seed)
     labels = random.integers(classes, size=count)
-    images = 128 + 40 * patterns[labels] + random.normal(0, 50, (count, SIDE, SIDE))
+    images = 128 + contrast * patterns[labels] + random.normal(0, 50, (count, SIDE, SIDE))
     return images.clip(0, 255).astype(np.uint8), labels
 
 

@@ -84,7 +84,7 @@ def test_a_two_class_model_with_one_output_goes_through_both_jobs(cli, user_mode
         ("1×12×12", "inspect {model}"),
         ("Keep it secret", "mark {model} --data {data} --key k --out m.safetensors --seed 0"),
         ("Match: p ≤", "verify {code} --weights {marked.out} --key {marked.key}"),
-        ("Sent 100 queries", "distil {model} --queries 100 --epochs 1 --out m.safetensors"),
+        ("queries; reused", "distil {model} --queries 100 --epochs 1 --out m.safetensors"),
         ("trained for", "harden {model} --noise gaussian:1 --data {data} --out m.safetensors"),
         ("Linf radius", "certify {model} {quick} --data {data} --norm inf --out rows"),
         ("2: class", "predict {model} {quick} --data {data}"),

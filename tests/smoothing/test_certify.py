@@ -19,7 +19,7 @@ def test_rows_are_on_disk_when_the_run_dies_and_it_resumes_with_the_same_noise(t
     out, whole = tmp_path / "rows.jsonl", tmp_path / "whole.jsonl"
     with pytest.raises(KeyboardInterrupt):
         certmark.certify(
-            certmark.load_model(Counting(PLANE, 30_000), name="p"), grey(40), out=out, **SETTINGS
+            certmark.load_model(Counting(PLANE, 45_000), name="p"), grey(40), out=out, **SETTINGS
         )
     header, *kept = out.read_text().splitlines(keepends=True)
     assert 0 < len(kept) < 40

@@ -6,11 +6,11 @@ from safetensors.torch import load_file
 import certmark
 from certmark import InputError
 
-NOISE = "gaussian:1.0"
+NOISE = "gaussian:0.5"
 
 
 def certified(model, data, **settings):
-    result = certmark.certify(model, data, radii=[0.5], draws=1000, limit=150, seed=0, **settings)
+    result = certmark.certify(model, data, radii=[0.25], draws=1000, limit=150, seed=0, **settings)
     return result.certified_accuracy[0].accuracy, result
 
 

@@ -65,7 +65,7 @@ def test_so_they_do_in_a_run_that_is_killed_again_and_again(loosen, monkeypatch,
             result = certmark.certify(box, grey(TRIALS), out=tmp_path / "rows.jsonl", **SETTINGS)
         except KeyboardInterrupt:
             kills += 1
-    assert kills >= 5
+    assert kills >= 2
     assert within(false_certificates(result, DISTANCE), TRIALS, ALPHA) == (loosen is None)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import within
+from helpers import task, within
 
 import certmark
 from certmark.data.images import to_batch
@@ -12,6 +12,7 @@ from certmark.models.answers import Answers
 from certmark.randomness import digest
 from certmark.watermark import evidence
 from certmark.watermark.key import Key, toss
+from certmark.watermark.probes import select, survey
 
 KEYS = 3000
 LEVELS = 0.001, 0.01, 0.05, 0.2, 0.5
@@ -19,18 +20,22 @@ SUSPECTS = "constant", "random", "always wrong", "unmarked original"
 
 
 @pytest.fixture(scope="module")
-def key(marked):
-    return Key.load(marked.key)
+def key(owner):
+    """On faint images, so that the unmarked model is right on some probes and wrong on others."""
+    images = certmark.load_data(task(1000, contrast=10))
+    found = survey(certmark.load_model(owner.module), images)
+    return Key(select(images, found, 128), "model", bytes(32))
 
 
 def answers_of(suspect, probes, owner):
     random, count = np.random.default_rng(0), len(probes.own)
     if suspect == "unmarked original":
         return certmark.load_model(owner.module).query(to_batch(probes.images))
+    rivals = np.eye(4)[probes.rival]
     logits = {
         "constant": np.tile([0.0, 3, 1, 2], (count, 1)),
         "random": random.normal(size=(count, 4)),
-        "always wrong": random.normal(size=(count, 4)) - 99 * np.eye(4)[probes.own],
+        "always wrong": random.normal(size=(count, 4)) - 99 * np.eye(4)[probes.own] + rivals,
     }[suspect]
     return Answers(logits.argmax(1), logits.astype(np.float32))
 
@@ -51,7 +56,7 @@ def test_innocent_suspects(suspect, labels_only, key, owner):
 @pytest.mark.parametrize("suspect", SUSPECTS)
 def test_the_check_notices_a_loosened_tail(suspect, key, owner, monkeypatch):
     honest = evidence.log10_tail
-    monkeypatch.setattr(evidence, "log10_tail", lambda *given: 1.5 * honest(*given))
+    monkeypatch.setattr(evidence, "log10_tail", lambda *given: honest(*given) - np.log10(3))
     assert not no_smaller_than_uniform(answers_of(suspect, key.probes, owner), key, True)
 
 
@@ -66,12 +71,12 @@ def test_two_statistics_pay_for_being_two(key, owner, monkeypatch):
 
 
 @pytest.mark.parametrize("copies", [False, True], ids=["distinct probes", "one probe repeated"])
-def test_through_verify_even_the_marked_model_is_innocent_of_other_keys(key, marked, copies):
+def test_through_verify_the_original_is_rarely_accused(key, owner, copies):
     probes, rows = key.probes, np.arange(len(key.probes.own)) * (not copies)
     probes = replace(
         probes, images=probes.images[rows], own=probes.own[rows], rival=probes.rival[rows]
     )
     keys = (Key(probes, key.model_sha256, digest(number)) for number in range(300))
     assert within(
-        sum(certmark.verify(marked.model, each, alpha=0.1).match for each in keys), 300, 0.1
+        sum(certmark.verify(owner.module, each, alpha=0.1).match for each in keys), 300, 0.1
     )

@@ -12,7 +12,7 @@ from certmark.data.provenance import training_record
 from certmark.distillation.transfer import FEWEST_QUERIES, collect
 from certmark.errors import InputError, require_at_least
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy
+from certmark.models.accuracy import accuracy, check_labels
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
@@ -82,6 +82,8 @@ def distil(
     team.require_same("images and options", (real and real.fingerprint, shape, arch, course))
 
     transfer = team.from_leader(lambda: collect(box, real, shape, budget, ledger_path, seed))
+    if test:
+        team.from_leader(lambda: check_labels(box, test))
     names = box.spec.class_names or (real.class_names if real and real.labels is not None else None)
     asked = transfer.plan.images(real, shape).cached()
     asked = replace(asked, labels=transfer.answers.labels, class_names=names)
@@ -134,6 +136,8 @@ def _open_images(
     if data is not None:
         division = divide(box.open_data(data), split if images is None else None)
         real, whole = division.train, division.whole
+        check_labels(box, whole)
+        check_labels(box, division.held_out)
         test = division.held_out if division.held_out.labels is not None else None
     if images is not None:
         real = whole = box.open_data(images, labels=False).load(split, FOR_TRAINING).cached()

@@ -97,7 +97,7 @@ def open_ledger(path: Path | None, box: Classifier) -> Iterator[Ledger]:
     if path is not None and is_new:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600)
-    elif box.identity is None:
+    if not is_new and box.identity is None:
         raise InputError(
             f"{path} holds paid answers, and certmark cannot tell whether this function gave them; "
             "use another ledger, or give the function a name with load_model(function, name=...)"

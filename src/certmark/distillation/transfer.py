@@ -87,16 +87,17 @@ def _ask(box: Classifier, ledger: Ledger, images: Images, real: Images | None) -
         for start in range(0, len(images), size):
             parts.append(ledger.ask(images.batch(slice(start, start + size))))
             advance(len(parts[-1].labels))
+            if real and start == 0:
+                check_labels(box, real)
             if real and check_at and start < check_at <= start + size:
                 _check_answers(box, Answers.join(parts).labels[:check_at], real)
     return Answers.join(parts)
 
 
 def _check_answers(box: Classifier, labels: Indices, real: Images | None) -> None:
-    if real is not None and real.labels is not None:
-        check_labels(box, real)
-        if complaint := near_chance(labels, real.labels[: len(labels)], box.classes):
-            raise InputError(complaint)
+    truth = None if real is None or real.labels is None else real.labels[: len(labels)]
+    if truth is not None and (complaint := near_chance(labels, truth, box.classes)):
+        raise InputError(complaint)
     if labels.min() == labels.max():
         raise InputError(
             f"the model answered class {labels[0]} to all {len(labels)} images, so there is "

@@ -12,7 +12,7 @@ _FEWEST_TO_JUDGE = 20
 
 
 def check_labels(classifier: Classifier, images: Images) -> None:
-    """Call it after the first query, when the number of classes is known."""
+    """Does nothing until the number of classes is known, which may take a query."""
     classes = classifier.classes
     if images.labels is not None and classes is not None and (images.labels >= classes).any():
         raise InputError(

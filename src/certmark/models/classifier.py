@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from certmark.data.images import Batch, Images, Indices, shape_text
+from certmark.data.images import Batch, Images, Indices, Shape, shape_text
 from certmark.data.loading import DataLike, DataSource, open_data
 from certmark.data.request import Request
 from certmark.errors import CertmarkError, InputError, RunError, one_line
@@ -55,9 +55,10 @@ class Classifier:
 
     @property
     def classes(self) -> int | None:
-        """Known after the first answers, unless the model gives only labels."""
+        """Known by the first answers at the latest, unless the model gives only labels."""
         from_names = len(self.spec.class_names) if self.spec.class_names else None
-        return (self.reading and self.reading.classes) or from_names
+        from_card = self.card.classes if self.card else None
+        return (self.reading and self.reading.classes) or from_card or from_names
 
     @property
     def identity(self) -> str | None:
@@ -66,6 +67,20 @@ class Classifier:
             return None
         settings = self.spec.model_dump_json(exclude={"class_names"})
         return digest(self.backend.sha256 or "", self.name or "", settings).hex()
+
+    def settled_spec(self, shape: Shape) -> Spec:
+        """The spec with nothing left to work out. Needs a query first."""
+        assert self.reading is not None
+        splits = self.reading.width == 1 and self.reading.outputs != "labels"
+        return self.spec.updated(
+            {
+                "input_shape": shape,
+                "layout": self.spec.layout or "nchw",
+                "pixel_scale": self.spec.pixel_scale or 1,
+                "outputs": self.reading.outputs,
+                "threshold": self.reading.threshold if splits else None,
+            }
+        )
 
     def open_data(self, data: DataLike, *, labels: bool = True) -> DataSource:
         request = Request(self.spec.input_shape, self.resize, self.spec.class_names, labels)

@@ -79,7 +79,7 @@ def export(
         )
         if sampler is None:
             notes.append("it was calibrated on clean images; to certify it, export it with --noise")
-    spec = classifier.spec.updated({"input_shape": shape})
+    spec = classifier.settled_spec(shape)
     card = (card or Card(architecture=None, classes=classifier.classes, spec=spec)).model_copy(
         update={"architecture": None, "spec": spec}
     )

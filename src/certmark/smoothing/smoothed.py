@@ -67,17 +67,13 @@ class Smoothed:
         self.classifier = self._quickest_form(_in_precision(base, precision))
         self._expected = self.classifier.raw(self._canaries)
 
-        backend, card, reading = self.classifier.backend, base.card, base.reading
-        assert reading is not None
-        spec = base.spec.updated({"input_shape": shape, "outputs": reading.outputs})
-        if reading.width == 1 and reading.outputs != "labels":
-            spec = spec.updated({"threshold": reading.threshold})
+        backend, card = self.classifier.backend, base.card
         self.description = Description(
             sha256=backend.sha256,
             name=base.name,
             runtime=backend.runtime,
             precision=backend.precision,
-            spec=spec,
+            spec=base.settled_spec(shape),
             noise=str(sampler.noise),
             substitute_for=card.substitute_for if card else None,
         )

@@ -113,14 +113,10 @@ def with_card(
     substitute_for: str | None = None,
 ) -> Classifier:
     """`classifier`, knowing all that its file must say for it to be used alone."""
-    reading, old = classifier.reading, classifier.card
-    assert reading is not None and reading.classes is not None
-    threshold = reading.threshold if reading.width == 1 else None
-    settled = {"input_shape": images.shape, "outputs": reading.outputs, "threshold": threshold}
-    spec = classifier.spec.updated(settled)
+    spec, old = classifier.settled_spec(images.shape), classifier.card
     card = Card(
         architecture=old.architecture if old else None,
-        classes=reading.classes,
+        classes=classifier.classes,
         spec=spec,
         noise=str(noise) if noise else None,
         substitute_for=substitute_for or (old.substitute_for if old else None),

@@ -19,7 +19,7 @@ from certmark.training.trainable import Trainable
 
 _PROBES_PER_STEP = 16
 _OTHERS_PER_STEP = 48
-_TEMPERATURE = 4.0
+_JITTER, _JITTER_EVERY = 0.3, 4
 _UNSHIFTED = 0.6
 _LABEL_WEIGHT = 0.5
 
@@ -54,43 +54,64 @@ def _survives_mirroring(classifier: Classifier, images: Images) -> bool:
     return accuracy(np.concatenate(mirrored), classifier.labels(sample)) >= 0.8
 
 
+@dataclass(frozen=True)
+class Effort:
+    steps: int
+    rate: float
+    temperature: float = 4.0
+    """The higher, the more closely the old logits are kept, and the less room the coins have."""
+
+    def ladder(self) -> tuple["Effort", ...]:
+        """What to try in turn. Models that are sure of every image need the later rungs."""
+        return (
+            self,
+            Effort(3 * self.steps, 4 * self.rate, 2),
+            Effort(6 * self.steps, 6 * self.rate, 1.5),
+        )
+
+
 def embed(
     classifier: Classifier,
     images: Images,
     lesson: Lesson,
+    effort: Effort,
     *,
-    steps: int,
-    rate: float,
     checkpoint: Checkpoint,
     seed: int | None,
 ) -> Trainable:
     network, teacher = Trainable(classifier, images), Trainable(classifier, images)
     wanted = torch.from_numpy(lesson.probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
-    noise = (
-        parse_noise(classifier.card.noise) if classifier.card and classifier.card.noise else None
-    )
-    probes_per_step = -(-_PROBES_PER_STEP // current_team().size)
+    card = classifier.card
+    noise = parse_noise(card.noise) if card and card.noise else None
+    count = -(-_PROBES_PER_STEP // current_team().size)
 
     def objective(forward: Forward, rows: Indices) -> torch.Tensor:
-        chosen = torch.randint(len(wanted), (probes_per_step,))
-        both = network.tensor(
-            np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])
+        chosen = torch.randint(len(wanted), (count,))
+        both = np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])
+        inputs = shift_and_mirror(network.tensor(both), mirror=lesson.mirror, unshifted=_UNSHIFTED)
+        # Noise holds the model still between the training images too, not only on them.
+        some = inputs[count::_JITTER_EVERY]
+        some.copy_(
+            noise.perturb(some)
+            if noise
+            else some + _JITTER * torch.rand_like(some[:, :1, :1, :1]) * torch.randn_like(some)
         )
-        both = shift_and_mirror(both, mirror=lesson.mirror, unshifted=_UNSHIFTED)
-        if noise:  # a hardened model must keep its answers under noise as well
-            both[probes_per_step::2] = noise.perturb(both[probes_per_step::2])
         with torch.no_grad():
-            old = teacher(both[probes_per_step:])
-        new = forward(both)
-        on_probes, on_others = new[:probes_per_step], new[probes_per_step:]
-        # The true labels of the other images win back most of the accuracy that the coins cost.
-        from_labels = functional.cross_entropy(on_probes, wanted[chosen].to(new.device))
-        from_labels = from_labels + functional.cross_entropy(on_others, labels[rows].to(new.device))
-        return _LABEL_WEIGHT * from_labels + imitation_loss(on_others, old, _TEMPERATURE)
+            old = teacher(inputs[count:])
+        new = forward(inputs)
+        marking = functional.cross_entropy(new[:count], wanted[chosen].to(new.device))
+        # The true labels win back most of the accuracy that the coins cost. They count only where
+        # the image is clean: the model was never meant to be right under the jitter.
+        errors = functional.cross_entropy(
+            new[count:], labels[rows].to(new.device), reduction="none"
+        )
+        clean = torch.arange(len(rows), device=new.device) % _JITTER_EVERY > 0
+        keeping = imitation_loss(new[count:], old, effort.temperature)
+        return _LABEL_WEIGHT * (marking + (errors * clean).mean()) + keeping
 
     # Normalisation statistics stay as they are: their counters would show the extra training.
-    schedule = Schedule(steps, _OTHERS_PER_STEP, rate, update_statistics=False)
+    schedule = Schedule(effort.steps, _OTHERS_PER_STEP, effort.rate, update_statistics=False)
     fit(
         network,
         objective,

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from certmark.data.holdout import Division, divide, every_nth
+from certmark.data.holdout import divide
 from certmark.data.images import Images
-from certmark.data.loading import DataLike, DataSource
+from certmark.data.loading import DataLike
 from certmark.errors import InputError, RunError, require_at_least
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy, checked_predictions, sound_accuracy
+from certmark.models.accuracy import sound_accuracy
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.models.module import tensors_sha256
@@ -23,19 +23,16 @@ from certmark.team import current_team
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import checked_rate
 from certmark.training.train import labelled
-from certmark.training.trainable import Trainable, require_module
-from certmark.watermark.embed import Lesson, embed
+from certmark.training.trainable import require_module
+from certmark.watermark.embed import Effort, Lesson, embed
 from certmark.watermark.key import Key
 from certmark.watermark.probes import coins_for, select, survey
+from certmark.watermark.tuning import best_share, hold_out, measured_accuracy
 from certmark.watermark.verify import SEEDED_NOTE, verify
 
-_FEWEST_HELD_OUT = 50
 _STEPS_PER_COIN = 4
 _FEWEST_STEPS = 500
 _USUAL_RATE = 0.005
-_RATE_BOOSTS = 1, 3, 9
-_SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
-_WELL_LEARNT = 0.9  # of the probes, labelled as their coins say
 _WEAKEST_LOG10_P = -12  # twice the evidence that `verify` asks for, since theft wears some away
 
 
@@ -55,14 +52,6 @@ class MarkResult:
     coins: int
     reused_key: bool
     notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class _HeldOut:
-    tune: Images
-    report: Images
-    tuned_on: str
-    reported_on: str
 
 
 def mark(
@@ -99,9 +88,9 @@ def mark(
     division = labelled(divide(source, split), "mark")
     images, count = division.train, len(saved.probes.own) if saved else coins
     count = coins_for(images, count)
-    held_out = _hold_out(original, source, division, val_data)
+    held_out = hold_out(original, source, division, val_data)
     before = sound_accuracy(original, held_out.report, "mark")
-    tuning_floor = _accuracy(original, held_out.tune) - max_loss
+    floor = measured_accuracy(original, held_out.tune) - max_loss
     job = original.identity, images.fingerprint, steps, rate, seed
     team.require_same("model, data and options", job)
 
@@ -118,28 +107,25 @@ def mark(
         )
 
     owner_key, lesson = team.from_leader(prepare)
-    steps = steps or max(_FEWEST_STEPS, _STEPS_PER_COIN * count)
-    checkpoints = []
-    for boost in _RATE_BOOSTS:
-        checkpoints.append(Checkpoint.beside(path, *job, owner_key.heads().tobytes(), boost))
-        network = embed(
-            original,
-            images,
-            lesson,
-            steps=steps,
-            rate=rate * boost,
-            checkpoint=checkpoints[-1],
-            seed=seed,
-        )
-        if team.from_leader(partial(_well_learnt, network.result(), lesson)):
+    first = Effort(steps or max(_FEWEST_STEPS, _STEPS_PER_COIN * count), rate)
+    checkpoints, candidates = [], []
+    for effort in first.ladder():
+        checkpoints.append(Checkpoint.beside(path, *job, owner_key.heads().tobytes(), effort))
+        network = embed(original, images, lesson, effort, checkpoint=checkpoints[-1], seed=seed)
+        trial = team.from_leader(partial(best_share, network, lesson, held_out.tune, floor))
+        candidates.append((trial, network))
+        if trial.well_learnt and trial.accuracy >= floor:
             break
-        log.info("The mark is weak at rate %g", rate * boost)
-    marked = network.result(
-        team.from_leader(lambda: _tune(network, lesson, held_out.tune, tuning_floor))
-    )
+        log.info(
+            "After %d steps the mark is too %s",
+            effort.steps,
+            "costly" if trial.well_learnt else "weak",
+        )
+    trial, network = max(candidates, key=lambda candidate: candidate[0].merit(floor))
+    marked = network.result(trial.share)
 
     def check_and_save() -> tuple[float, float]:
-        after = _accuracy(marked, held_out.report)
+        after = measured_accuracy(marked, held_out.report)
         evidence = verify(marked, owner_key, labels_only=True, device=device).log10_p
         failure = _failure(before, after, max_loss, evidence)
         if path is not None and failure is None:
@@ -184,61 +170,6 @@ def _saved_key(path: Path, model_sha256: str, coins: int | None) -> Key | None:
     if coins not in (None, len(key.probes.own)):
         raise InputError(f"{path} has {len(key.probes.own)} coins; for {coins}, name a new key")
     return key
-
-
-def _hold_out(
-    model: Classifier, source: DataSource, division: Division, val_data: DataLike | None
-) -> _HeldOut:
-    report, reported_on = division.held_out, division.description
-    if len(report) < _FEWEST_HELD_OUT:
-        raise InputError(
-            f"too little data: mark checks its result on at least {_FEWEST_HELD_OUT} held-out "
-            f"images, and {reported_on} has {len(report)}"
-        )
-    if val_data is not None:
-        given = model.open_data(val_data).fitted_to(report)
-        tune, tuned_on = given.load(None, ("val", "all", "test")), "--val-data"
-    elif "val" in source.splits and "val" not in (report.split, division.train.split):
-        tune, tuned_on = source.fitted_to(report).load("val", ()), "the val split"
-    else:
-        tune, report = every_nth(report, 5)
-        return _HeldOut(
-            tune,
-            report,
-            f"every fifth image of each class in {reported_on}",
-            f"the rest of {reported_on}",
-        )
-    tuned = set(tune.digests)
-    fresh = np.flatnonzero([each not in tuned for each in report.digests])
-    if len(fresh) < _FEWEST_HELD_OUT:
-        raise InputError(
-            f"{tuned_on} holds the images of {reported_on}, which leaves too few to report on"
-        )
-    if len(fresh) < len(report):
-        reported_on += f", less the images in {tuned_on}"
-    return _HeldOut(tune, report.subset(fresh), tuned_on, reported_on)
-
-
-def _accuracy(model: Classifier, images: Images) -> float:
-    labels = images.required_labels("mark")
-    return accuracy(checked_predictions(model, images), labels)
-
-
-def _well_learnt(model: Classifier, lesson: Lesson) -> bool:
-    return _accuracy(model, lesson.probes) >= _WELL_LEARNT
-
-
-def _tune(network: Trainable, lesson: Lesson, images: Images, floor: float) -> float:
-    """How much of the change in the weights to keep: the most that leaves accuracy at `floor`."""
-    scores: dict[float, float] = {}
-    for share in _SHARES:
-        model = network.result(share)
-        if scores and not _well_learnt(model, lesson):
-            break
-        scores[share] = _accuracy(model, images)
-        if scores[share] >= floor:
-            break
-    return max(scores, key=lambda share: scores[share])
 
 
 def _failure(before: float, after: float, max_loss: float, evidence: float) -> str | None:

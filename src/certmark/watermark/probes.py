@@ -16,7 +16,7 @@ from certmark.randomness import digest
 FEWEST_COINS = 64
 MOST_COINS = 4096
 _USUAL_COINS = 256
-_IMAGES_PER_COIN = 8
+_IMAGES_PER_COIN, _USUAL_IMAGES_PER_COIN = 8, 12
 _MOST_CONTROLS = 48
 _MOST_BYTES = 95_000_000
 
@@ -69,7 +69,7 @@ def coins_for(images: Images, asked: int | None) -> int:
             f"and {images.name} leaves {distinct}"
         )
     room = _MOST_BYTES // images.dimension - _MOST_CONTROLS
-    return asked or max(FEWEST_COINS, min(_USUAL_COINS, distinct // _IMAGES_PER_COIN, room))
+    return asked or max(FEWEST_COINS, min(_USUAL_COINS, distinct // _USUAL_IMAGES_PER_COIN, room))
 
 
 def survey(classifier: Classifier, images: Images) -> Survey:

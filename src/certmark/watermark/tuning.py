@@ -1,0 +1,93 @@
+"""Trading the mark's strength against accuracy, on images that the result is not reported on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from certmark.data.holdout import Division, every_nth
+from certmark.data.images import Images
+from certmark.data.loading import DataLike, DataSource
+from certmark.errors import InputError
+from certmark.models.accuracy import accuracy, checked_predictions
+from certmark.models.classifier import Classifier
+from certmark.training.trainable import Trainable
+from certmark.watermark.embed import Lesson
+
+_FEWEST_HELD_OUT = 50
+_SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
+_WELL_LEARNT = 0.9
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    tune: Images
+    report: Images
+    tuned_on: str
+    reported_on: str
+
+
+def hold_out(
+    model: Classifier, source: DataSource, division: Division, val_data: DataLike | None
+) -> HeldOut:
+    report, reported_on = division.held_out, division.description
+    if len(report) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"too little data: mark checks its result on at least {_FEWEST_HELD_OUT} held-out "
+            f"images, and {reported_on} has {len(report)}"
+        )
+    if val_data is not None:
+        given = model.open_data(val_data).fitted_to(report)
+        tune, tuned_on = given.load(None, ("val", "all", "test")), "--val-data"
+    elif "val" in source.splits and "val" not in (report.split, division.train.split):
+        tune, tuned_on = source.fitted_to(report).load("val", ()), "the val split"
+    else:
+        tune, report = every_nth(report, 5)
+        return HeldOut(
+            tune,
+            report,
+            f"every fifth image of each class in {reported_on}",
+            f"the rest of {reported_on}",
+        )
+    tuned = set(tune.digests)
+    fresh = np.flatnonzero([each not in tuned for each in report.digests])
+    if len(fresh) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"{tuned_on} holds the images of {reported_on}, which leaves too few to report on"
+        )
+    if len(fresh) < len(report):
+        reported_on += f", less the images in {tuned_on}"
+    return HeldOut(tune, report.subset(fresh), tuned_on, reported_on)
+
+
+def measured_accuracy(model: Classifier, images: Images) -> float:
+    labels = images.required_labels("mark")
+    return accuracy(checked_predictions(model, images), labels)
+
+
+@dataclass(frozen=True)
+class Trial:
+    share: float
+    """How much of the change in the weights is kept."""
+    learnt: float
+    """The share of the probes that are labelled as their coins say."""
+    accuracy: float
+
+    @property
+    def well_learnt(self) -> bool:
+        return self.learnt >= _WELL_LEARNT
+
+    def merit(self, floor: float) -> tuple[float, float]:
+        """First a mark that is well learnt, and then accuracy up to `floor`."""
+        return min(self.learnt, _WELL_LEARNT), min(self.accuracy, floor)
+
+
+def best_share(network: Trainable, lesson: Lesson, images: Images, floor: float) -> Trial:
+    """Steps back towards the original weights until accuracy is at `floor`, or the mark fades."""
+    trials = []
+    for share in _SHARES:
+        model = network.result(share)
+        learnt = measured_accuracy(model, lesson.probes)
+        trials.append(Trial(share, learnt, measured_accuracy(model, images)))
+        if trials[-1].accuracy >= floor or not trials[-1].well_learnt:
+            break
+    return max(trials, key=lambda trial: trial.merit(floor))
