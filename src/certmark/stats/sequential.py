@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from certmark.stats.binomial import lower_bound
 
 _FIRST_LOOK = 32
-_GROWTH = 1.35
-_LAST_LOOK_SHARE = 0.3  # the last look decides the close cases, so it gets more
+_GROWTH = 1.2
+_LAST_LOOK_SHARE = 0.4  # the last look decides the close cases, so it gets more
 
 
 def look_schedule(draws: int, growth: float = _GROWTH) -> tuple[int, ...]:

@@ -62,16 +62,21 @@ class CertifyRule:
 
     `majority` is the least probability that shows a class to be the top one. With `targets`, the
     rule stops when each of those probabilities is shown or out of reach; without, when more draws
-    would add little.
+    would add little. Another `plan` is for comparing plans.
     """
 
     def __init__(
-        self, draws: int, alpha: float, majority: float, targets: Sequence[float] = ()
+        self,
+        draws: int,
+        alpha: float,
+        majority: float,
+        targets: Sequence[float] = (),
+        plan: Plan | None = None,
     ) -> None:
         self._selection = selection_draws(draws)
         self._majority = majority
         self._targets = sorted(targets)
-        self.plan = Plan.of(draws - self._selection, alpha, [majority, *targets])
+        self.plan = plan or Plan.of(draws - self._selection, alpha, [majority, *targets])
         self._votes_needed = {
             band.top: _votes_to_show(band.top, self.plan.looks[-1], band.alphas[-1])
             for band in self.plan.bands[:-1]

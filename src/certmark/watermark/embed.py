@@ -65,8 +65,8 @@ class Effort:
         """What to try in turn. Models that are sure of every image need the later rungs."""
         return (
             self,
-            Effort(3 * self.steps, 4 * self.rate, 2),
-            Effort(6 * self.steps, 6 * self.rate, 1.5),
+            Effort(3 * self.steps, 2 * self.rate, 2),
+            Effort(6 * self.steps, 3 * self.rate, 1.5),
         )
 
 

@@ -32,7 +32,7 @@ from certmark.watermark.verify import SEEDED_NOTE, verify
 
 _STEPS_PER_COIN = 4
 _FEWEST_STEPS = 500
-_USUAL_RATE = 0.005
+_USUAL_RATE = 0.01
 _WEAKEST_LOG10_P = -12  # twice the evidence that `verify` asks for, since theft wears some away
 
 
