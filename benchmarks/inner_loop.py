@@ -56,12 +56,9 @@ def main() -> None:
     noise = best_seconds(lambda: sampler.fill(noisy, image, 0), 200) / len(noisy)
     reached, peak = rate * counter.get_total_flops(), matrix_product_rate()
     print(f"{rate:,.0f} draws a second, at batch {voter.batch_size} on {voter.workers} threads")
-    print(
-        f"noise: {noise / image.size * 1e9:.1f} ns a pixel, {noise * rate / voter.workers:.0%} of the time"
-    )
-    print(
-        f"{reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s: {reached / peak:.0%} of the matrix-product rate"
-    )
+    share = noise * rate / voter.workers
+    print(f"noise: {noise / image.size * 1e9:.1f} ns a pixel, {share:.0%} of the time")
+    print(f"{reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s, or {reached / peak:.0%}")
 
 
 if __name__ == "__main__":

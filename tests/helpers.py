@@ -43,7 +43,7 @@ def task(count, classes=4, seed=0, contrast=40):
     return images.clip(0, 255).astype(np.uint8), labels
 
 
-def save_task(path, classes=4, train=1000, test=400):
+def save_task(path, classes=4, train=1000, test=2000):
     (x_train, y_train), (x_test, y_test) = task(train, classes), task(test, classes, seed=1)
     np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
     return path

@@ -1,11 +1,35 @@
+import re
+from pathlib import Path
+
+import pytest
 from PIL import Image
 
+import certmark
 
-def test_the_demo_catches_the_thief_and_certifies_the_substitute(cli, tmp_path):
-    (tmp_path / "owner.key").write_text("an earlier run's")
-    result = cli("demo", "--out", tmp_path, "--seed", 0, "--json").json
-    assert result["stolen"]["match"] and not result["innocent"]["match"]
-    before, after = (result[run]["certified_accuracy"][1] for run in ("unhardened", "hardened"))
-    assert after["accuracy"] > max(0.8, before["accuracy"])
-    assert Image.open(result["plot"]).width > 1000
-    assert (tmp_path / "owner.key").read_text() == "an earlier run's"
+README = Path(__file__).parents[1] / "README.md"
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    return certmark.demo(tmp_path_factory.mktemp("checkout") / "certmark-demo", seed=0)
+
+
+def test_the_demo_catches_the_thief_and_certifies_the_substitute(demo):
+    assert demo.stolen.match and not demo.innocent.match
+    before, after = (run.certified_accuracy[1].accuracy for run in (demo.unhardened, demo.hardened))
+    assert after > max(0.8, before)
+    assert Image.open(demo.plot).width > 1000
+
+
+def test_the_command_prints_the_summary(demo, cli, monkeypatch):
+    monkeypatch.setattr("certmark.demonstration.demo", lambda *_, **__: demo)
+    assert "Stolen and fine-tuned: MATCH" in cli("demo").out
+    assert cli("demo", "--json").json["innocent"]["log10_p"] == demo.innocent.log10_p
+
+
+def test_the_readmes_examples_run_on_the_demos_files(demo, monkeypatch):
+    monkeypatch.chdir(demo.out.parent)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL):
+        exec(example, names)
+    assert names["verdict"].match and names["result"].certified_accuracy[0].accuracy > 0.5

@@ -16,7 +16,7 @@ def test_a_two_class_model_with_one_output_goes_through_both_jobs(cli, user_mode
     assert (inspected["input_shape"], inspected["classes"], inspected["images"]) == (
         [1, 12, 12],
         2,
-        400,
+        2000,
     )
 
     marked = cli(

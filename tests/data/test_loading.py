@@ -159,3 +159,14 @@ def test_arrays_are_resized_only_when_asked():
     resized = open_data(PIXELS, Request((3, 10, 8), resize=True)).load("all", ()).batch()
     expected = torch.nn.functional.interpolate(torch.from_numpy(NCHW), (10, 8), mode="bilinear")
     assert np.allclose(resized, expected, atol=1.5 / 255)
+
+
+def test_pictures_are_read_when_asked_for_or_once_for_training(tmp_path):
+    for number, pixels in enumerate(PIXELS):
+        save(tmp_path / f"{number}.png", pixels)
+    streamed = load_data(tmp_path).subset(np.array([4, 1, 5]))
+    cached = streamed.cached()
+    (tmp_path / "5.png").unlink()
+    assert np.array_equal(cached.batch(np.array([2, 0])), NCHW[[5, 4]])
+    with pytest.raises(InputError, match=r"5\.png"):
+        streamed.batch()

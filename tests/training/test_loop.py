@@ -60,3 +60,13 @@ def test_shifts_move_whole_images_and_mirror_only_when_asked():
         (True, False),
         (False, True),
     }
+
+
+def test_running_out_of_memory_takes_the_batch_in_pieces(owner, data):
+    def cramped(_, inputs):
+        if len(inputs[0]) > 20:
+            raise torch.OutOfMemoryError
+
+    module = type(owner.module)()
+    module.register_forward_pre_hook(cramped)
+    assert certmark.train(module, data, epochs=5, rate=0.05, seed=0).accuracy > 0.9

@@ -95,12 +95,12 @@ def test_another_models_key_is_left_alone(own_file, data, marked):
 
 
 def test_tuning_and_reporting_use_different_images(marked, owner, data, tmp_path):
-    assert marked.images == 320 and "every fifth" in marked.tuned_on
-    overlapping = tuple(part[:100] for part in task(400, seed=1))
+    assert marked.images == 1600 and "every fifth" in marked.tuned_on
+    overlapping = tuple(part[:100] for part in task(2000, seed=1))
     result = certmark.mark(
         owner.module, data, key=tmp_path / "k", val_data=overlapping, max_loss=0.05, seed=0
     )
-    assert (result.images, result.tuned_on) == (300, "--val-data")
+    assert (result.images, result.tuned_on) == (1900, "--val-data")
 
 
 def test_duplicate_images_give_one_probe_and_own_files_stay_whole(own_file, tmp_path):
@@ -109,6 +109,6 @@ def test_duplicate_images_give_one_probe_and_own_files_stay_whole(own_file, tmp_
     result = certmark.mark(
         own_file, splits, key=tmp_path / "k", out=tmp_path / "m.safetensors", max_loss=0.05, seed=0
     )
-    assert len(np.unique(Key.load(result.key).probes.images, axis=0)) == result.coins == 64
+    assert len(np.unique(Key.load(result.key).probes.images, axis=0)) == result.coins == 75
     assert certmark.verify(result.out, result.key).match
     assert safe_open(result.out, "pt").metadata() == safe_open(own_file, "pt").metadata()

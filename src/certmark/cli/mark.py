@@ -30,7 +30,7 @@ def mark(
     ] = 0.01,
     coins: Annotated[
         int | None,
-        Option(metavar="N", help="More give more evidence, and cost more. Default: 256."),
+        Option(metavar="N", help="More give more evidence, and cost more. Default: up to 256."),
     ] = None,
     steps: Annotated[
         int | None, Option(metavar="N", help="Training steps. Default: 4 for each coin.")

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from certmark.data.spill import Spilled, has_room_for
 from certmark.errors import InputError
 from certmark.randomness import digest
 
@@ -20,11 +21,10 @@ Batch = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
 _BLOCK_PIXELS = 2**21
-_CACHE_BYTES = 2**28
 
 
 class Pixels(Protocol):
-    """NCHW images, uint8 or float32. An array is one; others read or draw images when asked."""
+    """NCHW images: an array of uint8 or float32, or something that makes uint8 ones when asked."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -86,19 +86,25 @@ class Images:
 
     def blocks(self) -> Iterator[Batch]:
         """All the images in order, a few megabytes at a time."""
+        return map(to_batch, self._stored_blocks())
+
+    def _stored_blocks(self) -> Iterator[NDArray[Any]]:
         size = max(1, _BLOCK_PIXELS // self.dimension)
         for start in range(0, len(self), size):
-            yield self.batch(slice(start, start + size))
+            yield self.pixels[self.rows[start : start + size]]
 
     def subset(self, positions: Indices | slice) -> "Images":
         labels = None if self.labels is None else self.labels[positions]
         return replace(self, rows=self.rows[positions], labels=labels)
 
     def cached(self) -> "Images":
-        """The same images, read into memory if they are few enough, for passing over them often."""
-        if isinstance(self.pixels, np.ndarray) or len(self) * self.dimension > _CACHE_BYTES:
+        """The same images, decoded or drawn just once if there is room, for training on."""
+        if isinstance(self.pixels, np.ndarray | Spilled) or not has_room_for(
+            len(self) * self.dimension
+        ):
             return self
-        return replace(self, pixels=self.pixels[self.rows], rows=np.arange(len(self)))
+        pixels = Spilled(self._stored_blocks(), (len(self), *self.shape))
+        return replace(self, pixels=pixels, rows=np.arange(len(self)))
 
     @property
     def files(self) -> tuple[str, ...] | None:

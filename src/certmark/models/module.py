@@ -109,4 +109,10 @@ class ModuleBackend:
             return main_output(self.module(inputs.to(self.dtype)))
 
     def run(self, batch: Batch) -> NDArray[Any]:
-        return to_numpy(self.forward(torch.tensor(batch, device=self.device).contiguous()))
+        try:
+            return to_numpy(self.forward(torch.tensor(batch, device=self.device).contiguous()))
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        halves = np.array_split(batch, 2)
+        return np.concatenate([self.run(half).reshape(len(half), -1) for half in halves])

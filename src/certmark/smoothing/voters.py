@@ -18,7 +18,7 @@ from certmark.noise.grid import GridSampler
 from certmark.stats.stopping import Votes
 
 _HOST_PIXELS = 2**18  # a megabyte of noisy images stays in the cache
-_DEVICE_PIXELS = 2**24
+_DEVICE_PIXELS = 2**23
 
 
 @dataclass(frozen=True)

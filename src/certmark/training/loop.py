@@ -14,7 +14,7 @@ from certmark.data.images import Indices
 from certmark.errors import InputError, RunError
 from certmark.progress import log, progress
 from certmark.randomness import derive_seed, new_secret
-from certmark.team import current_team
+from certmark.team import Team, current_team
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.trainable import Trainable
 
@@ -74,31 +74,20 @@ def fit(
         network.load_state_dict(state["network"])
         optimizer.load_state_dict(state["optimizer"])
     network.update_statistics(schedule.update_statistics)
-    forward: Forward = network
-    if team.size > 1:
-        forward = DistributedDataParallel(network, find_unused_parameters=True)
-
-    cuda = [network.device] if network.device.type == "cuda" else []
-    generators = [torch.default_generator, *(torch.cuda.default_generators[d.index] for d in cuda)]
+    gradients = _Gradients(network, objective, team)
     batches = _batches(rows, schedule.batch_size, secret, start)
     saved_at = time.monotonic()
     with (
-        torch.random.fork_rng(cuda),
+        torch.random.fork_rng(gradients.cuda),
         torch.enable_grad(),
         progress(task, schedule.steps, start) as advance,
     ):
         for step in range(start, schedule.steps):
-            for generator in generators:
-                generator.manual_seed(derive_seed(secret, "step", step, team.rank))
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * schedule.rate_share(step)
-            batch = next(batches)
-            share = math.ceil(len(batch) / team.size)
-            loss = objective(
-                forward, batch.take(range(team.rank * share, (team.rank + 1) * share), mode="wrap")
+            loss = gradients.compute(
+                _share(next(batches), team), derive_seed(secret, "step", step, team.rank)
             )
-            optimizer.zero_grad()
-            loss.backward()
             optimizer.step()
             advance(1)
             if (
@@ -113,6 +102,48 @@ def fit(
     for buffer in network.buffers() if team.size > 1 else ():
         torch.distributed.broadcast(buffer, 0)  # each rank's last batch moved its own statistics
     network.eval()
+
+
+class _Gradients:
+    """One step's gradients. When memory runs out, this and later batches are taken in pieces."""
+
+    def __init__(self, network: Trainable, objective: Objective, team: Team) -> None:
+        self._objective, self._alone, self._pieces = objective, team.size == 1, 1
+        self._network = (
+            network
+            if self._alone
+            else DistributedDataParallel(network, find_unused_parameters=True)
+        )
+        self._parameters = list(network.parameters())
+        self.cuda = [network.device] if network.device.type == "cuda" else []
+        self._generators = [
+            torch.default_generator,
+            *(torch.cuda.default_generators[each.index] for each in self.cuda),
+        ]
+
+    def compute(self, rows: Indices, seed: int) -> torch.Tensor:
+        """Leaves the gradients on the parameters, and returns the loss."""
+        while True:
+            for generator in self._generators:
+                generator.manual_seed(seed)
+            for parameter in self._parameters:
+                parameter.grad = None
+            try:
+                for piece in np.array_split(rows, self._pieces):
+                    loss = self._objective(self._network, piece) * (len(piece) / len(rows))
+                    loss.backward()
+                return loss
+            except torch.OutOfMemoryError:
+                # A rank cannot take a step again by itself, and batch statistics need two images.
+                if not self._alone or 4 * self._pieces > len(rows):
+                    raise RunError("out of device memory while training") from None
+                self._pieces *= 2
+
+
+def _share(batch: Indices, team: Team) -> Indices:
+    """This rank's rows. All ranks get as many, so that they count equally."""
+    size = math.ceil(len(batch) / team.size)
+    return batch.take(range(team.rank * size, (team.rank + 1) * size), mode="wrap")
 
 
 def _optimizer(network: Trainable, schedule: Schedule) -> torch.optim.AdamW:

@@ -114,12 +114,12 @@ def mark(
         network = embed(original, images, lesson, effort, checkpoint=checkpoints[-1], seed=seed)
         trial = team.from_leader(partial(best_share, network, lesson, held_out.tune, floor))
         candidates.append((trial, network))
-        if trial.well_learnt and trial.accuracy >= floor:
+        if trial.strong and trial.accuracy >= floor:
             break
         log.info(
             "After %d steps the mark is too %s",
             effort.steps,
-            "costly" if trial.well_learnt else "weak",
+            "costly" if trial.strong else "weak",
         )
     trial, network = max(candidates, key=lambda candidate: candidate[0].merit(floor))
     marked = network.result(trial.share)

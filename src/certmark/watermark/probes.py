@@ -16,7 +16,7 @@ from certmark.randomness import digest
 FEWEST_COINS = 64
 MOST_COINS = 4096
 _USUAL_COINS = 256
-_IMAGES_PER_COIN, _USUAL_IMAGES_PER_COIN = 8, 12
+_FEWEST_IMAGES_PER_COIN = 8
 _MOST_CONTROLS = 48
 _MOST_BYTES = 95_000_000
 
@@ -62,14 +62,18 @@ def coins_for(images: Images, asked: int | None) -> int:
     if asked is not None and not FEWEST_COINS <= asked <= MOST_COINS:
         raise InputError(f"--coins is from {FEWEST_COINS} to {MOST_COINS}, not {asked}")
     distinct = len(set(images.digests))
-    needed = _IMAGES_PER_COIN * (asked or FEWEST_COINS)
+    needed = _FEWEST_IMAGES_PER_COIN * (asked or FEWEST_COINS)
     if distinct < needed:
         raise InputError(
             f"too little data: marking needs {needed} different training images, "
             f"and {images.name} leaves {distinct}"
         )
+    # Few images hold a model less still, so they can bear fewer coins.
+    bearable = FEWEST_COINS + distinct // 40
     room = _MOST_BYTES // images.dimension - _MOST_CONTROLS
-    return asked or max(FEWEST_COINS, min(_USUAL_COINS, distinct // _USUAL_IMAGES_PER_COIN, room))
+    return asked or max(
+        FEWEST_COINS, min(_USUAL_COINS, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)
+    )
 
 
 def survey(classifier: Classifier, images: Images) -> Survey:

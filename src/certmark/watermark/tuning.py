@@ -10,12 +10,14 @@ from certmark.data.loading import DataLike, DataSource
 from certmark.errors import InputError
 from certmark.models.accuracy import accuracy, checked_predictions
 from certmark.models.classifier import Classifier
+from certmark.stats.binomial import upper_tail
 from certmark.training.trainable import Trainable
 from certmark.watermark.embed import Lesson
 
 _FEWEST_HELD_OUT = 50
 _SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
 _WELL_LEARNT = 0.9
+_STRONG = 1e-22
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,30 @@ def measured_accuracy(model: Classifier, images: Images) -> float:
 class Trial:
     share: float
     """How much of the change in the weights is kept."""
-    learnt: float
-    """The share of the probes that are labelled as their coins say."""
+    followed: int
+    """How many probes are labelled as their coins say."""
+    coins: int
     accuracy: float
 
     @property
     def well_learnt(self) -> bool:
-        return self.learnt >= _WELL_LEARNT
+        return self.followed >= _WELL_LEARNT * self.coins
 
-    def merit(self, floor: float) -> tuple[float, float]:
-        """First a mark that is well learnt, and then accuracy up to `floor`."""
-        return min(self.learnt, _WELL_LEARNT), min(self.accuracy, floor)
+    @property
+    def strong(self) -> bool:
+        """With few coins, nearly all must be followed."""
+        nearly_all = self.followed >= self.coins - 1
+        return self.well_learnt and (
+            nearly_all or upper_tail(self.followed, self.coins, 0.5) <= _STRONG
+        )
+
+    def merit(self, floor: float) -> tuple[float, ...]:
+        """First a mark that is well learnt, then accuracy up to `floor`, then more of the mark."""
+        return (
+            min(self.followed, _WELL_LEARNT * self.coins),
+            min(self.accuracy, floor),
+            self.followed,
+        )
 
 
 def best_share(network: Trainable, lesson: Lesson, images: Images, floor: float) -> Trial:
@@ -86,8 +101,8 @@ def best_share(network: Trainable, lesson: Lesson, images: Images, floor: float)
     trials = []
     for share in _SHARES:
         model = network.result(share)
-        learnt = measured_accuracy(model, lesson.probes)
-        trials.append(Trial(share, learnt, measured_accuracy(model, images)))
+        followed = int((model.labels(lesson.probes) == lesson.probes.labels).sum())
+        trials.append(Trial(share, followed, len(lesson.probes), measured_accuracy(model, images)))
         if trials[-1].accuracy >= floor or not trials[-1].well_learnt:
             break
     return max(trials, key=lambda trial: trial.merit(floor))
