@@ -52,11 +52,13 @@ def distil(
     )
 
 
-def describe_training(result: "DistilResult | HardenResult") -> Iterator[str]:
+def describe_training(
+    result: "DistilResult | HardenResult", kind: str = "held-out"
+) -> Iterator[str]:
     yield f"Wrote {result.out}."
     if result.agreement is not None:
         yield f"Sent {result.queries:,} queries; reused {result.reused:,} from {result.ledger}."
         share = f"{result.agreement:.1%} of {result.agreement_images:,}"
-        yield f"It agrees with the black box on {share} held-out images."
+        yield f"It agrees with the black box on {share} {kind} images."
     if result.accuracy is not None:
-        yield f"Accuracy {result.accuracy:.2%} on clean held-out images."
+        yield f"Accuracy {result.accuracy:.2%} on {kind} images."

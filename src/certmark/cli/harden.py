@@ -64,5 +64,5 @@ def harden(
 
 
 def _describe(result: "HardenResult") -> Iterator[str]:
-    yield from describe_training(result)
+    yield from describe_training(result, "noisy held-out")
     yield f"It is trained for {result.noise}, which `certmark certify` will use."

@@ -12,7 +12,7 @@ from certmark.data.provenance import training_record
 from certmark.distillation.transfer import FEWEST_QUERIES, collect
 from certmark.errors import InputError, require_at_least
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy, check_labels
+from certmark.models.accuracy import check_labels
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
@@ -20,7 +20,7 @@ from certmark.models.storage import OWN_SUFFIXES, save_model
 from certmark.noise import Noise
 from certmark.team import current_team
 from certmark.training.checkpoint import Checkpoint
-from certmark.training.supervised import Course, new_classifier, teach, with_card
+from certmark.training.supervised import Course, new_classifier, share_right, teach, with_card
 
 _QUERIES_WITHOUT_IMAGES = 50_000
 _FEWEST_IMAGES = 20
@@ -36,7 +36,7 @@ class DistilResult:
     """Answers that came from the ledger instead."""
     ledger: Path | None
     agreement: float
-    """With the black box, on clean images that the substitute was not trained on."""
+    """With the black box, on images that the substitute was not trained on, under any noise."""
     agreement_images: int
     accuracy: float | None
     """On the held-out part of `data`, if that was given with labels."""
@@ -121,9 +121,11 @@ def distil(
         queries=transfer.queries,
         reused=transfer.reused,
         ledger=ledger_path,
-        agreement=accuracy(student.labels(held_out), transfer.answers.labels[:held]),
+        agreement=share_right(student, held_out, transfer.answers.labels[:held], course.noise),
         agreement_images=held,
-        accuracy=accuracy(student.labels(test), test.required_labels("distil")) if test else None,
+        accuracy=share_right(student, test, test.required_labels("distil"), course.noise)
+        if test
+        else None,
         notes=notes,
     )
 

@@ -96,10 +96,7 @@ def export(
 def _noisy_sample(images: Images, sampler: GridSampler | None) -> Batch:
     rows = np.random.default_rng(0).permutation(len(images))[:_SAMPLE_IMAGES]
     sample = images.batch(rows)
-    if sampler:
-        for seed, image in enumerate(sample):
-            sampler.fill(sample[seed : seed + 1], image.copy(), seed)
-    return sample
+    return sampler.one_each(sample, seed=0) if sampler else sample
 
 
 def _to_int8(

@@ -65,6 +65,12 @@ class GridSampler:
             # Through integers: a float sum can be -0.0, which would tell of the clean image.
             np.divide((whole + rest).astype(np.int16), np.float32(255), out=out)
 
+    def one_each(self, images: NDArray[np.float32], seed: int) -> NDArray[np.float32]:
+        """One noisy copy of each image."""
+        noisy, levels = np.empty_like(images), grid_levels(images)
+        self.fill(noisy, images if levels is None else levels, seed)
+        return noisy
+
     def _draw_offsets(self, bits: np.random.BitGenerator, count: int) -> NDArray[np.int16]:
         coarse = bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
         offsets = self._table.take(coarse, mode="wrap")

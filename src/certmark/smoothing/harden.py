@@ -27,11 +27,11 @@ class HardenResult:
     queries: int
     """Images that this run sent to a black box. None are when the weights are trained."""
     accuracy: float | None
-    """On clean held-out images, where `data` has them."""
+    """On one noisy copy of each held-out image, where `data` has them."""
     reused: int = 0
     ledger: Path | None = None
     agreement: float | None = None
-    """With the black box, on clean images that the substitute was not trained on."""
+    """With the black box, on noisy copies of images that the substitute was not trained on."""
     agreement_images: int = 0
     notes: tuple[str, ...] = ()
 

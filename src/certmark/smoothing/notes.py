@@ -33,11 +33,18 @@ def about_answers(
     smoothed: Smoothed, images: Images, clean: Indices, predictions: Sequence[int | None]
 ) -> Iterator[str]:
     card, noise = smoothed.classifier.card, smoothed.description.noise
-    if images.labels is not None and (
-        complaint := near_chance(clean, images.labels, smoothed.classifier.classes)
-    ):
-        yield complaint
-        return
+    if images.labels is not None:
+        # A model trained under strong noise may be at chance on clean images alone.
+        answered = np.array(
+            [its if mine is None else mine for mine, its in zip(predictions, clean, strict=True)]
+        )
+        complaints = [
+            near_chance(each, images.labels, smoothed.classifier.classes)
+            for each in (clean, answered)
+        ]
+        if complaints[0] and complaints[1]:
+            yield complaints[0]
+            return
     kept = np.mean([mine == its for mine, its in zip(predictions, clean, strict=True)])
     if kept < _BRITTLE and (card is None or card.noise != noise):
         yield (

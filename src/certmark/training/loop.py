@@ -3,6 +3,7 @@ resumed run ends with the weights that an unbroken one would have."""
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ Objective = Callable[[Forward, Indices], torch.Tensor]
 
 SECONDS_BETWEEN_CHECKPOINTS = 15.0
 _WARM_UP = 0.1
+_LEAST_SIZE = 2.0**-6  # a tensor that starts at zero must still move
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,12 @@ class Schedule:
     steps: int
     batch_size: int
     rate: float
-    """AdamW's peak rate, as a share of each tensor's typical size at the start. So one rate suits
+    """AdamW's peak rate, as a share of each tensor's rough size at the start. So one rate suits
     models whose weights differ in scale."""
     weight_decay: float = 0.0
     update_statistics: bool = True
+    pieces: int = 1
+    """Each batch goes through the network in so many parts."""
 
     def rate_share(self, step: int) -> float:
         rising, falling = (step + 1) / _WARM_UP, (self.steps - step) / (1 - _WARM_UP)
@@ -74,7 +78,7 @@ def fit(
         network.load_state_dict(state["network"])
         optimizer.load_state_dict(state["optimizer"])
     network.update_statistics(schedule.update_statistics)
-    gradients = _Gradients(network, objective, team)
+    gradients = _Gradients(network, objective, team, schedule.pieces)
     batches = _batches(rows, schedule.batch_size, secret, start)
     saved_at = time.monotonic()
     with (
@@ -107,8 +111,8 @@ def fit(
 class _Gradients:
     """One step's gradients. When memory runs out, this and later batches are taken in pieces."""
 
-    def __init__(self, network: Trainable, objective: Objective, team: Team) -> None:
-        self._objective, self._alone, self._pieces = objective, team.size == 1, 1
+    def __init__(self, network: Trainable, objective: Objective, team: Team, pieces: int) -> None:
+        self._objective, self._alone, self._pieces = objective, team.size == 1, pieces
         self._network = (
             network
             if self._alone
@@ -129,7 +133,7 @@ class _Gradients:
             for parameter in self._parameters:
                 parameter.grad = None
             try:
-                for piece in np.array_split(rows, self._pieces):
+                for piece in np.array_split(rows, min(self._pieces, len(rows))):
                     loss = self._objective(self._network, piece) * (len(piece) / len(rows))
                     loss.backward()
                 return loss
@@ -147,12 +151,20 @@ def _share(batch: Indices, team: Team) -> Indices:
 
 
 def _optimizer(network: Trainable, schedule: Schedule) -> torch.optim.AdamW:
-    groups = []
+    # Sizes are rounded to powers of two, since each group costs the optimizer a call of its own.
+    alike = defaultdict(list)
     for tensor in network.parameters():
         if tensor.requires_grad:
-            size = max(0.02, float(tensor.detach().square().mean().sqrt()))
-            decay = schedule.weight_decay / size if tensor.ndim > 1 else 0.0
-            groups.append({"params": [tensor], "lr": schedule.rate * size, "weight_decay": decay})
+            size = max(_LEAST_SIZE, float(tensor.detach().square().mean().sqrt()))
+            alike[2.0 ** round(math.log2(size)), tensor.ndim > 1].append(tensor)
+    groups = [
+        {
+            "params": tensors,
+            "lr": schedule.rate * size,
+            "weight_decay": decays * schedule.weight_decay / size,
+        }
+        for (size, decays), tensors in alike.items()
+    ]
     return torch.optim.AdamW(groups, fused=True)
 
 

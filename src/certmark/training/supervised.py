@@ -10,12 +10,14 @@ from torch.nn import functional
 from certmark.data.images import Images, Indices
 from certmark.devices import choose_device
 from certmark.errors import require_at_least
+from certmark.models.accuracy import accuracy
 from certmark.models.architectures import build_for
 from certmark.models.card import Card
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 from certmark.models.spec import Spec
 from certmark.noise import Noise, parse_noise
+from certmark.noise.grid import GridSampler
 from certmark.randomness import derive_seed, new_secret
 from certmark.team import current_team
 from certmark.training.augment import shift_and_mirror
@@ -103,6 +105,16 @@ def teach(
     schedule = course.schedule(len(images))
     fit(network, objective, rows, schedule, task="Training", checkpoint=checkpoint, seed=seed)
     return network.result()
+
+
+def share_right(model: Classifier, images: Images, labels: Indices, noise: Noise | None) -> float:
+    """A model trained under noise is measured on one noisy copy: it never meets clean images."""
+    sampler, predictions = GridSampler(noise) if noise else None, []
+    for number, block in enumerate(images.blocks()):
+        predictions.append(
+            model.query(sampler.one_each(block, number) if sampler else block).labels
+        )
+    return accuracy(np.concatenate(predictions), labels)
 
 
 def with_card(

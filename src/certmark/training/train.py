@@ -12,7 +12,7 @@ from certmark.data.provenance import training_record
 from certmark.data.request import Request
 from certmark.errors import InputError
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy, check_labels
+from certmark.models.accuracy import check_labels
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.loading import as_classifier
@@ -21,7 +21,7 @@ from certmark.models.storage import OWN_SUFFIXES, save_model
 from certmark.noise import Noise
 from certmark.team import current_team
 from certmark.training.checkpoint import Checkpoint
-from certmark.training.supervised import Course, new_classifier, teach, with_card
+from certmark.training.supervised import Course, new_classifier, share_right, teach, with_card
 
 _FEWEST_IMAGES = 16
 
@@ -31,7 +31,7 @@ class TrainResult:
     model: Classifier
     out: Path | None
     accuracy: float
-    """On clean images that were not trained on."""
+    """On images that were not trained on: noisy ones, if training was under noise."""
     images: int
     measured_on: str
 
@@ -103,8 +103,14 @@ def train_and_save(
     checkpoint = Checkpoint.beside(out, *job)
     trained = teach(pupil, images, course, checkpoint=checkpoint, seed=seed)
     model = with_card(trained, images, course.noise, training_record(division.whole))
-    share = accuracy(model.labels(held_out), held_out.required_labels("train"))
+    share = share_right(model, held_out, held_out.required_labels("train"), course.noise)
     if out is not None:
         current_team().from_leader(lambda: save_model(model, out))
     checkpoint.discard()
-    return TrainResult(model, out, share, len(held_out), division.description)
+    return TrainResult(
+        model,
+        out,
+        share,
+        len(held_out),
+        division.description + ", under the noise" * bool(course.noise),
+    )

@@ -1,5 +1,6 @@
 """Teaching a model its coins, while it keeps its answers everywhere else."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +11,14 @@ from certmark.data.images import Images, Indices, image_digest, to_batch, to_lev
 from certmark.models.accuracy import accuracy
 from certmark.models.classifier import Classifier
 from certmark.noise import parse_noise
-from certmark.team import current_team
 from certmark.training.augment import shift_and_mirror
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
 
-_PROBES_PER_STEP = 16
-_OTHERS_PER_STEP = 48
+_OTHERS_PER_STEP, _OTHERS_PER_PROBE = 48, 3
+_CPU_PIXELS = 2**20  # a larger batch spends its time waiting for memory
 _JITTER, _JITTER_EVERY = 0.3, 4
 _UNSHIFTED = 0.6
 _LABEL_WEIGHT = 0.5
@@ -84,9 +84,9 @@ def embed(
     labels = torch.from_numpy(images.required_labels("mark"))
     card = classifier.card
     noise = parse_noise(card.noise) if card and card.noise else None
-    count = -(-_PROBES_PER_STEP // current_team().size)
 
     def objective(forward: Forward, rows: Indices) -> torch.Tensor:
+        count = math.ceil(len(rows) / _OTHERS_PER_PROBE)
         chosen = torch.randint(len(wanted), (count,))
         both = np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])
         inputs = shift_and_mirror(network.tensor(both), mirror=lesson.mirror, unshifted=_UNSHIFTED)
@@ -110,8 +110,17 @@ def embed(
         keeping = imitation_loss(new[count:], old, effort.temperature)
         return _LABEL_WEIGHT * (marking + (errors * clean).mean()) + keeping
 
+    pieces = 1
+    while (
+        network.device.type == "cpu"
+        and pieces < 16
+        and _OTHERS_PER_STEP * images.dimension > pieces * _CPU_PIXELS
+    ):
+        pieces *= 2
     # Normalisation statistics stay as they are: their counters would show the extra training.
-    schedule = Schedule(effort.steps, _OTHERS_PER_STEP, effort.rate, update_statistics=False)
+    schedule = Schedule(
+        effort.steps, _OTHERS_PER_STEP, effort.rate, update_statistics=False, pieces=pieces
+    )
     fit(
         network,
         objective,
