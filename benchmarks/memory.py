@@ -3,6 +3,7 @@
     python benchmarks/memory.py [--images 600]
 
 The pictures are procedural, and the model is trained on the spot to tell bright from dark ones.
+`mark` runs every stage, but for too few steps, so it ends by saying that the mark did not take.
 """
 
 import argparse
@@ -43,7 +44,6 @@ def main() -> None:
     given = parser.parse_args()
     if given.write:  # in a child, since a process's peak memory starts at its parent's
         write_folders(given.write, given.images)
-        print("null")
         return
     with tempfile.TemporaryDirectory() as name:
         root, model = Path(name), Path(name, "model.safetensors")
@@ -61,23 +61,15 @@ def main() -> None:
         def mark(folder: str) -> processes.Measurement:
             return processes.certmark(
                 *("mark", model, "--data", root / folder, "--key", root / f"{folder}.key"),
-                *(
-                    "--coins",
-                    64,
-                    "--steps",
-                    300,
-                    "--max-loss",
-                    0.3,
-                    "--out",
-                    root / "m.safetensors",
-                ),
+                *("--coins", 64, "--steps", 5, "--out", root / "marked.safetensors"),
+                expect=3,
             )
 
         pairs = {
-            "certify, draws": (certify("few", 1000, 10), certify("few", 10_000, 10)),
+            "certify, draws": (certify("few", 1000, 4), certify("few", 10_000, 4)),
             "certify, images": (
-                certify("few", 30, given.images),
-                certify("many", 30, 10 * given.images),
+                certify("few", 30, given.images // 3),
+                certify("many", 30, given.images // 3 * 10),
             ),
             "mark, images": (mark("few"), mark("many")),
         }

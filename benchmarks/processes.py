@@ -17,19 +17,19 @@ class Measurement:
     """The JSON that the command printed."""
 
 
-def measure(*arguments: object) -> Measurement:
+def measure(*arguments: object, expect: int = 0) -> Measurement:
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as child:
         printed = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
+    if child.returncode != expect:
         raise SystemExit(f"failed: {' '.join(map(str, arguments))}")
     unit = 1 if sys.platform == "darwin" else 1024
     return Measurement(
-        time.perf_counter() - start, usage.ru_maxrss * unit / 1e6, json.loads(printed)
+        time.perf_counter() - start, usage.ru_maxrss * unit / 1e6, json.loads(printed or "{}")
     )
 
 
-def certmark(*arguments: object) -> Measurement:
-    return measure("-m", "certmark", *arguments, "--json")
+def certmark(*arguments: object, expect: int = 0) -> Measurement:
+    return measure("-m", "certmark", *arguments, "--json", expect=expect)

@@ -130,3 +130,12 @@ def test_class_names_as_windows_saves_them(own_file, tmp_path):
     )
     with pytest.raises(InputError, match="2 class names for a model with 4"):
         certmark.inspect(load_model(own_file, classes=["a", "b"]))
+
+
+def test_a_missing_class_name_is_not_guessed(owner):
+    images, labels = task(200)
+    names = np.array(["ant", "bee", "cat", "dog"])
+    data = images[labels != 1], names[labels[labels != 1]]
+    with pytest.raises(InputError, match="names 3 classes and the model has 4"):
+        certmark.inspect(owner.module, data)
+    assert certmark.inspect(load_model(owner.module, classes=names.tolist()), data).accuracy > 0.95

@@ -37,7 +37,8 @@ def verify(
 def _describe(result: "VerifyResult") -> Iterator[str]:
     verdict = "Match" if result.match else "No evidence"
     yield f"{verdict}: p ≤ {p_value_text(result.log10_p)}, against α = {result.alpha:g}."
-    yield f"It follows {result.agreement:.0%} of {result.coins} coins, in {result.queries} queries."
+    followed = round(result.agreement * result.coins)
+    yield f"It follows {followed} of {result.coins} coins, in {result.queries} queries."
     if result.match:
         yield "The suspect depends on this key's coins. That alone does not show who leaked it."
     else:

@@ -48,7 +48,8 @@ class DataSource:
                 f"{self.path or 'the data'} has no {name!r} split; it has {', '.join(self.splits)}"
             )
         images = self.splits[name]()
-        return self._fit(replace(images, split=name, source=self.path or images.source))
+        split = images.split if name == "all" else name
+        return self._fit(replace(images, split=split, source=self.path or images.source))
 
     def fitted_to(self, images: Images) -> "DataSource":
         """This source, refusing splits whose shape is not that of `images`."""

@@ -24,6 +24,10 @@ from certmark.training.supervised import Course, new_classifier, share_right, te
 
 _QUERIES_WITHOUT_IMAGES = 50_000
 _FEWEST_IMAGES = 20
+_SYNTHETIC_NOTE = (
+    "the agreement is on synthetic images, and says little about accuracy on real ones; "
+    "check that with `certmark inspect FILE --data DATA`"
+)
 
 
 @dataclass(frozen=True)
@@ -107,13 +111,8 @@ def distil(
         team.from_leader(lambda: save_model(student, path))
     checkpoint.discard()
 
-    notes = (
-        ()
-        if real
-        else (
-            "the agreement is on synthetic images, and says little about accuracy on real ones; "
-            "check that with `certmark inspect FILE --data DATA`",
-        )
+    share = (
+        share_right(student, test, test.required_labels("distil"), course.noise) if test else None
     )
     return DistilResult(
         model=student,
@@ -123,10 +122,8 @@ def distil(
         ledger=ledger_path,
         agreement=share_right(student, held_out, transfer.answers.labels[:held], course.noise),
         agreement_images=held,
-        accuracy=share_right(student, test, test.required_labels("distil"), course.noise)
-        if test
-        else None,
-        notes=notes,
+        accuracy=share,
+        notes=() if real else (_SYNTHETIC_NOTE,),
     )
 
 
@@ -150,9 +147,10 @@ def _open_images(
             f"too little data: {real.name} has {len(real)} images to ask about; "
             f"give at least {_FEWEST_IMAGES}, or none to use procedural ones"
         )
-    if test and (test.shape != real.shape or not test.digests):
+    if test and test.shape != real.shape:
         raise InputError(f"{test.name} and {real.name} differ in shape")
-    return real, test, training_record(whole)
+    # Read now, so that a damaged picture is found before anything is paid for.
+    return real, test and test.cached(), training_record(whole)
 
 
 def _balanced(labels: Indices) -> Indices:

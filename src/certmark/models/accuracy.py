@@ -14,10 +14,17 @@ _FEWEST_TO_JUDGE = 20
 def check_labels(classifier: Classifier, images: Images) -> None:
     """Does nothing until the number of classes is known, which may take a query."""
     classes = classifier.classes
-    if images.labels is not None and classes is not None and (images.labels >= classes).any():
+    if images.labels is None or classes is None:
+        return
+    if (images.labels >= classes).any():
         raise InputError(
             f"{images.name} has the label {images.labels.max()}, "
             f"but the model has only {classes} classes, 0 to {classes - 1}"
+        )
+    if images.class_names and len(images.class_names) < classes:
+        raise InputError(
+            f"{images.name} names {len(images.class_names)} classes and the model has {classes}, "
+            "so it is unclear which is which; list the model's in --classes FILE"
         )
 
 

@@ -83,20 +83,14 @@ def embed(
     wanted = torch.from_numpy(lesson.probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
     card = classifier.card
-    noise = parse_noise(card.noise) if card and card.noise else None
+    perturb = parse_noise(card.noise).perturb if card and card.noise else _jitter
 
     def objective(forward: Forward, rows: Indices) -> torch.Tensor:
         count = math.ceil(len(rows) / _OTHERS_PER_PROBE)
         chosen = torch.randint(len(wanted), (count,))
         both = np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])
         inputs = shift_and_mirror(network.tensor(both), mirror=lesson.mirror, unshifted=_UNSHIFTED)
-        # Noise holds the model still between the training images too, not only on them.
-        some = inputs[count::_JITTER_EVERY]
-        some.copy_(
-            noise.perturb(some)
-            if noise
-            else some + _JITTER * torch.rand_like(some[:, :1, :1, :1]) * torch.randn_like(some)
-        )
+        inputs[count::_JITTER_EVERY] = perturb(inputs[count::_JITTER_EVERY])
         with torch.no_grad():
             old = teacher(inputs[count:])
         new = forward(inputs)
@@ -110,24 +104,25 @@ def embed(
         keeping = imitation_loss(new[count:], old, effort.temperature)
         return _LABEL_WEIGHT * (marking + (errors * clean).mean()) + keeping
 
-    pieces = 1
-    while (
-        network.device.type == "cpu"
-        and pieces < 16
-        and _OTHERS_PER_STEP * images.dimension > pieces * _CPU_PIXELS
-    ):
-        pieces *= 2
     # Normalisation statistics stay as they are: their counters would show the extra training.
     schedule = Schedule(
-        effort.steps, _OTHERS_PER_STEP, effort.rate, update_statistics=False, pieces=pieces
+        effort.steps,
+        _OTHERS_PER_STEP,
+        effort.rate,
+        update_statistics=False,
+        pieces=_pieces(images, network.device),
     )
-    fit(
-        network,
-        objective,
-        lesson.retained,
-        schedule,
-        task="Marking",
-        checkpoint=checkpoint,
-        seed=seed,
-    )
+    rows = lesson.retained
+    fit(network, objective, rows, schedule, task="Marking", checkpoint=checkpoint, seed=seed)
     return network
+
+
+def _jitter(images: torch.Tensor) -> torch.Tensor:
+    """Noise holds the model still between the training images too, not only on them."""
+    return images + _JITTER * torch.rand_like(images[:, :1, :1, :1]) * torch.randn_like(images)
+
+
+def _pieces(images: Images, device: torch.device) -> int:
+    """A power of two, so that each piece has the same share of probes."""
+    needed = math.ceil(_OTHERS_PER_STEP * images.dimension / _CPU_PIXELS)
+    return min(16, 1 << (needed - 1).bit_length()) if device.type == "cpu" else 1
