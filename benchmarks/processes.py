@@ -17,9 +17,12 @@ class Measurement:
     """The JSON that the command printed."""
 
 
-def measure(*arguments: object, expect: int = 0) -> Measurement:
+def measure(
+    *arguments: object, expect: int = 0, settings: dict[str, str] | None = None
+) -> Measurement:
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as child:
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | (settings or {})
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
         printed = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)

@@ -20,6 +20,9 @@ from rich.table import Table
 
 ALPHA = 0.001
 BATCH_SIZES = 16, 32, 64, 128, 256, 512, 1024
+# For the peers alone. By default glibc returns their buffers to the system after every batch, which
+# costs them up to half their speed, and makes a short trial a poor guide to the best batch size.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def parse() -> argparse.Namespace:
@@ -70,8 +73,8 @@ def peer_row(
     name: str, given: argparse.Namespace
 ) -> tuple[str, float, float, float, list[float], int]:
     command = __file__, *sys.argv[1:], "--child", name
-    size = processes.measure(*command).result["batch_size"]
-    run = processes.measure(*command, "--batch-size", size)
+    size = processes.measure(*command, settings=KEEP_MEMORY).result["batch_size"]
+    run = processes.measure(*command, "--batch-size", size, settings=KEEP_MEMORY)
     timed_on = getattr(given, f"{name}_images")
     seconds = run.seconds + run.result["seconds"] * (given.images / timed_on - 1)
     return (
