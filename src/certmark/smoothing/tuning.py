@@ -1,5 +1,6 @@
 """Choosing the batch size and the use of threads by timing them. Neither changes the noise."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,11 +11,14 @@ from certmark.models.onnx_graph import OnnxBackend
 from certmark.smoothing.voters import Chunk, HostVoter
 
 _SECONDS_PER_TRIAL = 0.15
+_MOST_PIXELS = 2**18
 _CLEAR_WIN = 1.03  # a short timing is noisy, so the usual choice stands unless it is beaten
 
 
 def fastest(usual: HostVoter) -> HostVoter:
-    sizes = {min(usual.capacity, max(1, usual.batch_size * scale // 8)) for scale in (1, 3, 32)}
+    # A larger batch of large images is no faster, and trying one would raise the peak memory.
+    most = min(usual.capacity, max(usual.batch_size, _MOST_PIXELS // math.prod(usual.shape)))
+    sizes = {min(most, max(1, usual.batch_size * eighths // 8)) for eighths in (1, 3, 32)}
     candidates = [replace(usual, batch_size=size) for size in sorted(sizes - {usual.batch_size})]
     backend = usual.classifier.backend
     if isinstance(backend, OnnxBackend) and backend.workers > 1:
