@@ -49,3 +49,8 @@ def require_at_least(name: str, value: float | None, least: float) -> None:
 def require_error_rate(alpha: float) -> None:
     if not 1e-100 <= alpha <= 0.5:
         raise InputError(f"--alpha is an error rate from 1e-100 to 0.5, not {alpha}")
+
+
+def require_known_version(path: Path | None, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(f"{path} was written by a newer certmark; upgrade to open it")

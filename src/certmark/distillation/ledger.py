@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from certmark.data.images import Batch, image_digest
-from certmark.errors import InputError, reading
+from certmark.errors import InputError, reading, require_known_version
 from certmark.models.answers import Answers, Reading
 from certmark.models.classifier import Classifier
 from certmark.randomness import new_secret
@@ -120,5 +120,4 @@ def open_ledger(path: Path | None, box: Classifier) -> Iterator[Ledger]:
 def _check_format(database: sqlite3.Connection, path: Path | None) -> None:
     if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
         raise InputError(f"{path} is not a certmark query ledger")
-    if database.execute("PRAGMA user_version").fetchone()[0] > _VERSION:
-        raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
+    require_known_version(path, database.execute("PRAGMA user_version").fetchone()[0], _VERSION)

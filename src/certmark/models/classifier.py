@@ -61,6 +61,11 @@ class Classifier:
         return (self.reading and self.reading.classes) or from_card or from_names
 
     @property
+    def noise(self) -> str | None:
+        """The noise that the model was trained under, if its file says."""
+        return self.card.noise if self.card else None
+
+    @property
     def identity(self) -> str | None:
         """Tells this model from others, so that saved work is never mixed up. None: it cannot."""
         if self.backend.sha256 is None and self.name is None:

@@ -54,7 +54,7 @@ def export(
     classifier = as_classifier(model, "cpu")
     path = check_output(out, suffixes=[".onnx"], inputs=classifier.files)
     card = classifier.card
-    noise = noise or (card.noise if card else None)
+    noise = noise or classifier.noise
     sampler = GridSampler(parse_noise(noise)) if noise else None
     images = None
     if data is not None:

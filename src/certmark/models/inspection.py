@@ -58,7 +58,7 @@ def inspect(
         layout=classifier.spec.layout or "nchw",
         runtime=classifier.backend.runtime,
         sha256=classifier.backend.sha256,
-        noise=classifier.card.noise if classifier.card else None,
+        noise=classifier.noise,
         accuracy=share,
         images=count,
         notes=(complaint,) if complaint else (),

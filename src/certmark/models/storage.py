@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from certmark.errors import InputError, RunError, one_line, reading
+from certmark.errors import InputError, RunError, one_line, reading, require_known_version
 from certmark.files import KEY_ENTRY, write_atomically
 from certmark.models.architectures import build
 from certmark.models.backend import Backend
@@ -97,8 +97,7 @@ def card_in(metadata: Mapping[str, str], path: Path) -> Card | None:
         raise InputError(f"{path} is a watermark key, not a model")
     if CARD_ENTRY not in metadata:
         return None
-    if json.loads(metadata[CARD_ENTRY])["version"] > 1:
-        raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
+    require_known_version(path, json.loads(metadata[CARD_ENTRY])["version"], 1)
     return Card.model_validate_json(metadata[CARD_ENTRY])
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from certmark.errors import InputError, reading
+from certmark.errors import InputError, reading, require_known_version
 from certmark.files import write_atomically
 from certmark.models.canaries import agree
 from certmark.models.spec import Record
@@ -121,8 +121,7 @@ def read_certificates(path: Path) -> tuple[Run, list[Certificate]]:
         header = file.readline(2**24)
         if _FORMAT.encode() not in header[:64]:
             raise InputError(f"{path} exists and holds no certificates; choose another --out")
-        if json.loads(header)["version"] > 1:
-            raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
+        require_known_version(path, json.loads(header)["version"], 1)
         whole = (line for line in file if line.endswith(b"\n") and line.strip())
         run, rows = Run.model_validate_json(header), [*map(Certificate.model_validate_json, whole)]
     if {row.run for row in rows} - {run.tag}:

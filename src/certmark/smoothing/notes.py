@@ -32,7 +32,7 @@ def about_images(
 def about_answers(
     smoothed: Smoothed, images: Images, clean: Indices, predictions: Sequence[int | None]
 ) -> Iterator[str]:
-    card, noise = smoothed.classifier.card, smoothed.description.noise
+    noise = smoothed.description.noise
     if images.labels is not None:
         # A model trained under strong noise may be at chance on clean images alone.
         answered = np.array(
@@ -46,7 +46,7 @@ def about_answers(
             yield complaints[0]
             return
     kept = np.mean([mine == its for mine, its in zip(predictions, clean, strict=True)])
-    if kept < _BRITTLE and (card is None or card.noise != noise):
+    if kept < _BRITTLE and smoothed.classifier.noise != noise:
         yield (
             f"little can be certified, because the model keeps only {kept:.0%} of its answers "
             f"under this noise; train it for the noise with `certmark harden --noise {noise}`"

@@ -48,7 +48,7 @@ class Description(Record):
 
 
 def noise_for(classifier: Classifier, noise: str | Noise | None) -> Noise:
-    noise = noise or (classifier.card.noise if classifier.card else None)
+    noise = noise or classifier.noise
     if noise is None:
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"

@@ -82,8 +82,7 @@ def embed(
     network, teacher = Trainable(classifier, images), Trainable(classifier, images)
     wanted = torch.from_numpy(lesson.probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
-    card = classifier.card
-    perturb = parse_noise(card.noise).perturb if card and card.noise else _jitter
+    perturb = parse_noise(classifier.noise).perturb if classifier.noise else _jitter
 
     def objective(forward: Forward, rows: Indices) -> torch.Tensor:
         count = math.ceil(len(rows) / _OTHERS_PER_PROBE)

@@ -13,7 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from certmark.errors import InputError, reading
+from certmark.errors import InputError, reading, require_known_version
 from certmark.files import KEY_ENTRY, write_atomically
 from certmark.models.spec import Record
 from certmark.randomness import digest
@@ -69,8 +69,7 @@ class Key:
             text = (file.metadata() or {}).get(KEY_ENTRY)
             if text is None:
                 raise InputError(f"{path} is not a certmark key")
-            if json.loads(text)["version"] > 1:
-                raise InputError(f"{path} was written by a newer certmark; upgrade to open it")
+            require_known_version(path, json.loads(text)["version"], 1)
             header = _Header.model_validate_json(text)
             if header.scheme != SCHEME:
                 raise InputError(f"{path} is a key for the unknown scheme {header.scheme!r}")
