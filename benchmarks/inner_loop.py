@@ -12,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import certmark
-from certmark.noise import Gaussian
+from certmark.noise import parse_noise
 from certmark.noise.grid import GridSampler
 from certmark.smoothing.smoothed import Smoothed
 from certmark.smoothing.tuning import draws_per_second, fastest
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--sigma", type=float, required=True)
     given = parser.parse_args()
     model = certmark.load_model(given.model, weights=given.weights, input_shape=given.input_shape)
-    shape, sampler = model.spec.input_shape, GridSampler(Gaussian(given.sigma))
+    shape, sampler = model.spec.input_shape, GridSampler(parse_noise(f"gaussian:{given.sigma}"))
     with FlopCounterMode(display=False) as counter:
         model.module.eval()(torch.zeros(1, *shape))
 

@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from certmark.models.exporting import export as export
     from certmark.models.inspection import inspect as inspect
     from certmark.models.loading import load_model as load_model
+    from certmark.noise.custom import custom_noise as custom_noise
+    from certmark.rendering.radius_curves import plot_radii as plot_radii
     from certmark.smoothing.certify import certify as certify
     from certmark.smoothing.harden import harden as harden
+    from certmark.smoothing.noise_search import tune_noise as tune_noise
     from certmark.smoothing.predict import predict as predict
+    from certmark.smoothing.radius import radius as radius
     from certmark.team import distributed as distributed
     from certmark.training.train import train as train
     from certmark.watermark.mark import mark as mark
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `certmark --help` does not wait for PyTorch.
 _HOMES = {
     "certify": "smoothing.certify",
+    "custom_noise": "noise.custom",
     "demo": "demonstration",
     "distil": "distillation.distil",
     "distributed": "team",
@@ -34,8 +39,11 @@ _HOMES = {
     "load_data": "data.loading",
     "load_model": "models.loading",
     "mark": "watermark.mark",
+    "plot_radii": "rendering.radius_curves",
     "predict": "smoothing.predict",
+    "radius": "smoothing.radius",
     "train": "training.train",
+    "tune_noise": "smoothing.noise_search",
     "verify": "watermark.verify",
 }
 

@@ -14,6 +14,7 @@ from certmark.data.loading import load_data
 from certmark.errors import InputError
 from certmark.files import PathLike, check_output, write_atomically
 from certmark.progress import log
+from certmark.rendering.plots import save_overview
 from certmark.smoothing.certify import CertifyResult, certify
 from certmark.smoothing.harden import harden
 from certmark.training.train import train
@@ -44,10 +45,8 @@ def demo(
 ) -> DemoResult:
     """Train, mark, steal, verify, harden and certify. The files go to `out`, which is never
     overwritten: a second run uses a numbered folder inside it."""
-    if not (find_spec("mlxtend") and find_spec("matplotlib")):
+    if not find_spec("mlxtend"):
         raise InputError("the demo needs the extra `demo`: in the checkout, pip install '.[demo]'")
-    from certmark.rendering.plots import save_overview
-
     folder = _unused_folder(Path(out))
     data = _digits(folder / "digits.npz")
     training, test = data["train"], data["test"]

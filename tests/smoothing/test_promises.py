@@ -8,7 +8,7 @@ from helpers import Counting, grey, half_space, within
 
 import certmark
 from certmark.stats import sequential
-from certmark.stats.radii import GaussianRadius
+from certmark.stats.radii import Radius
 
 SIGMA, ALPHA, TRIALS = 0.25, 0.1, 800
 DIAGONAL = [1, -1, 1, 1]
@@ -21,8 +21,8 @@ def unshared_alpha(monkeypatch):
 
 
 def inflated_radius(monkeypatch):
-    honest = GaussianRadius.at
-    monkeypatch.setattr(GaussianRadius, "at", lambda bound, p: 1.1 * honest(bound, p))
+    honest = Radius.proved
+    monkeypatch.setattr(Radius, "proved", lambda bound, p: (1.1 * honest(bound, p)[0], "inflated"))
 
 
 LOOSENINGS = pytest.mark.parametrize("loosen", [None, unshared_alpha, inflated_radius])

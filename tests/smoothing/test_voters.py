@@ -10,14 +10,14 @@ from torch import nn
 from certmark import RunError
 from certmark.models.canaries import canaries
 from certmark.models.loading import as_classifier
-from certmark.noise import Gaussian
+from certmark.noise import parse_noise
 from certmark.noise.grid import GridSampler
 from certmark.smoothing.tuning import fastest
 from certmark.smoothing.voters import Chunk, DeviceVoter, HostVoter
 
 SHAPE = 1, 2, 2
 IMAGE = np.full(SHAPE, 128, np.uint8)
-SAMPLER = GridSampler(Gaussian(0.25))
+SAMPLER = GridSampler(parse_noise("gaussian:0.25"))
 
 
 def voter_for(module):

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import certmark
 from certmark.models.architectures import ARCHITECTURES
-from certmark.noise import Gaussian
+from certmark.noise.additive import Additive
 from certmark.training import loop, supervised
 from certmark.training.augment import shift_and_mirror
 
@@ -33,13 +33,13 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(owner, data, tmp_
 
 
 def test_every_epoch_has_fresh_noise_and_the_users_generator_is_untouched(monkeypatch):
-    noises, honest = [], Gaussian.perturb
+    noises, honest = [], Additive.perturb
 
     def recording(noise, images):
         noises.append(honest(noise, 0 * images).cpu().numpy().tobytes())
         return honest(noise, images)
 
-    monkeypatch.setattr(Gaussian, "perturb", recording)
+    monkeypatch.setattr(Additive, "perturb", recording)
     state = torch.get_rng_state()
     certmark.train("mlp", task(60), noise="gaussian:0.5", epochs=6, seed=0)
     assert len(set(noises)) == 6 and torch.get_rng_state().equal(state)

@@ -17,7 +17,9 @@ from certmark.cli import (
     inspect,
     mark,
     predict,
+    radius,
     train,
+    tune_noise,
     verify,
 )
 from certmark.errors import InputError, RunError, one_line
@@ -37,6 +39,8 @@ for _command in (
     harden.harden,
     certify.certify,
     predict.predict,
+    radius.radius,
+    tune_noise.tune_noise,
     export.export,
 ):
     app.command()(_command)

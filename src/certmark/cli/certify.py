@@ -23,7 +23,7 @@ def certify(
         Path, Option(metavar="FILE", help="A .jsonl row for each image. A run resumes from it.")
     ],
     noise: options.MaybeNoise = None,
-    norm: Annotated[float, Option(metavar="P", help="The Lp norm, from 1 to inf.")] = 2,
+    norm: options.Norm = 2,
     radii: Annotated[
         str | None,
         Option(metavar="R,R", help="Stop once these radii are settled: 0.25,0.5 or 2/255."),
@@ -67,6 +67,7 @@ def _describe(result: "CertifyResult") -> Iterator[str]:
         share = row.certified if row.accuracy is None else row.accuracy
         yield f"{radius_text(row.radius):<13}{share_text(share)}"
     yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
-    yield f"Each row of {result.out} is wrong with probability at most {result.alpha:g}."
+    risk = f"is wrong with probability at most {result.alpha:g}" if result.alpha else "is exact"
+    yield f"Each row of {result.out} {risk}. Bound: {', '.join(result.bounds) or 'none used'}."
     which = f"SHA-256 {about.sha256}" if about.sha256 else about.name
     yield f"Classifier: {about.noise}, {about.runtime}, {about.precision}, {which}."

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 OpenModel: TypeAlias = Callable[[], "Classifier"]
 
 _DATA_FORMS = "an .npz file, a folder of class folders, or a folder of IDX files"
-_NOISE_FORM = "gaussian:SIGMA, on pixels from 0 to 1"
+_NOISE_FORM = (
+    "gaussian:S, laplace:S, uniform:S, gennorm:S,beta=B, pareto:S,beta=B, cauchy:S or splitting:S, "
+    "where S is the standard deviation on pixels from 0 to 1"
+)
 
 
 def _text(metavar: str, help: str) -> Any:
@@ -38,6 +41,7 @@ Limit = Annotated[int | None, _text("N", "Use only the first N images.")]
 Seed = Annotated[int | None, _text("N", "Repeatable, and so guessable, randomness.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Alpha = Annotated[float, Option(metavar="A", help="The chance of a false result that you accept.")]
+Norm = Annotated[float, Option(metavar="P", help="The Lp norm, from 1 to inf.")]
 Draws = Annotated[int, Option(metavar="N", help="The most noisy copies of one image.")]
 Noise = Annotated[str, Option("--noise", metavar="NOISE", help=f"{_NOISE_FORM}.")]
 MaybeNoise = Annotated[
@@ -85,6 +89,7 @@ def _open_model(
     ],
     weights: Annotated[Path | None, _file("A state dict for file.py:factory.")] = None,
     input_shape: InputShape = None,
+    clip: Annotated[str | None, _text("LOW,HIGH", "Clip noisy pixels, for example to 0,1.")] = None,
     layout: Annotated[str | None, _text("nchw|nhwc", "Default: from the input's shape.")] = None,
     pixel_scale: Annotated[int | None, _text("1|255", "The model's white. Default: 1.")] = None,
     mean: Annotated[str | None, _text("R,G,B", "Subtracted after the pixel scale.")] = None,
@@ -99,6 +104,7 @@ def _open_model(
         model,
         weights=weights,
         input_shape=shape(input_shape),
+        clip=numbers("--clip", clip),
         layout=layout,
         pixel_scale=pixel_scale,
         mean=numbers("--mean", mean),

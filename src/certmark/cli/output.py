@@ -21,6 +21,7 @@ def run(
     as_json: bool,
     *,
     shared: bool = False,
+    ending: Callable[[Result], str] | None = None,
 ) -> Result:
     """`shared` jobs are split over the ranks that `torchrun` started, and the leader prints."""
     # Whatever the user's model prints must not end up in the JSON.
@@ -31,7 +32,7 @@ def run(
             print(json.dumps(result, default=_plain))
         else:
             notes = [f"Note: {note}." for note in getattr(result, "notes", ())]
-            print(*describe(result), *notes, sep="\n")
+            print(*describe(result), *notes, *([ending(result)] if ending else []), sep="\n")
     return result
 
 

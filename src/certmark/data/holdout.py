@@ -6,6 +6,7 @@ import numpy as np
 
 from certmark.data.images import Images
 from certmark.data.loading import FOR_TRAINING, DataSource
+from certmark.errors import InputError
 
 
 def every_nth(images: Images, n: int) -> tuple[Images, Images]:
@@ -42,3 +43,16 @@ def divide(source: DataSource, split: str | None) -> Division:
     held_out, rest = every_nth(train, 10)
     description = "every tenth image of each class, held back from training"
     return Division(rest, held_out, description, train)
+
+
+def training_and_validation(source: DataSource, count: int) -> tuple[Images, Images, str]:
+    """For making choices: up to `count` images that are not test images, and which they are."""
+    train = source.load(None, FOR_TRAINING).cached()
+    if train.split not in FOR_TRAINING:
+        raise InputError(f"{train.name} is not for training; give data with a train split")
+    if "val" in source.splits:
+        val = source.fitted_to(train).load("val", ())
+        spread = np.linspace(0, len(val) - 1, min(count, len(val))).round().astype(np.int64)
+        return train, val.subset(spread), "from the val split"
+    validation, rest = every_nth(train, max(5, -(-len(train) // count)))
+    return rest, validation, "held back from the training split"

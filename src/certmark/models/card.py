@@ -3,6 +3,9 @@
 from typing import Literal
 
 from certmark.models.spec import Record, Spec
+from certmark.noise import Noise, parse_noise
+from certmark.noise.custom import stored_noise
+from certmark.stats.tabulated import Tabulated
 
 CARD_ENTRY = "certmark"
 GRAPH_ENTRY = "certmark-graph"
@@ -16,6 +19,15 @@ class Card(Record):
     spec: Spec
     noise: str | None = None
     """The noise that the model was trained under."""
+    noise_table: Tabulated | None = None
+    """The density of that noise, if it is the user's own."""
     substitute_for: str | None = None
     """The hash of the black box that the model imitates, or "unknown"."""
     training_record: tuple[str, ...] = ()
+
+    def trained_noise(self) -> Noise | None:
+        if self.noise is None:
+            return None
+        if self.noise_table is None:
+            return parse_noise(self.noise)
+        return stored_noise(self.noise, self.noise_table)

@@ -19,6 +19,7 @@ from certmark.models.backend import Backend
 from certmark.models.card import Card
 from certmark.models.module import ModuleBackend
 from certmark.models.spec import Spec
+from certmark.noise import Noise, parse_noise
 from certmark.progress import progress
 from certmark.randomness import digest
 
@@ -36,6 +37,8 @@ class Classifier:
     files: tuple[Path, ...] = ()
     name: str | None = None
     """The user's word for which model this is, where certmark cannot see inside it."""
+    arguments: tuple[str, ...] = ("MODEL",)
+    """What opens the same model on the command line."""
     resize: bool = False
     reading: Reading | None = None
     accept_multi_label: bool = False
@@ -64,6 +67,11 @@ class Classifier:
     def noise(self) -> str | None:
         """The noise that the model was trained under, if its file says."""
         return self.card.noise if self.card else None
+
+    def noise_or_own(self, noise: str | Noise | None) -> Noise | None:
+        if noise is not None and str(noise) != self.noise:
+            return parse_noise(noise)
+        return self.card.trained_noise() if self.card else None
 
     @property
     def identity(self) -> str | None:

@@ -20,8 +20,7 @@ from certmark.models.loading import ModelLike, as_classifier
 from certmark.models.module import ModuleBackend
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.quantisation import quantise
-from certmark.noise import Noise, parse_noise
-from certmark.noise.grid import GridSampler
+from certmark.noise import Noise, Sampler, sampler_for
 
 _SAMPLE_IMAGES = 512  # half to calibrate, half to compare
 _LEAST_AGREEMENT = 0.8
@@ -54,8 +53,8 @@ def export(
     classifier = as_classifier(model, "cpu")
     path = check_output(out, suffixes=[".onnx"], inputs=classifier.files)
     card = classifier.card
-    noise = noise or classifier.noise
-    sampler = GridSampler(parse_noise(noise)) if noise else None
+    noise = classifier.noise_or_own(noise)
+    sampler = sampler_for(noise) if noise else None
     images = None
     if data is not None:
         images = classifier.open_data(data, labels=False).load(split, FOR_TRAINING)
@@ -93,7 +92,7 @@ def export(
     )
 
 
-def _noisy_sample(images: Images, sampler: GridSampler | None) -> Batch:
+def _noisy_sample(images: Images, sampler: Sampler | None) -> Batch:
     rows = np.random.default_rng(0).permutation(len(images))[:_SAMPLE_IMAGES]
     sample = images.batch(rows)
     return sampler.one_each(sample, seed=0) if sampler else sample

@@ -34,6 +34,7 @@ def load_model(
     *,
     weights: PathLike | None = None,
     input_shape: Sequence[int] | None = None,
+    clip: Sequence[float] | None = None,
     layout: str | None = None,
     pixel_scale: int | None = None,
     mean: Sequence[float] | None = None,
@@ -45,7 +46,8 @@ def load_model(
 ) -> Classifier:
     """Open a model and say what it does not say of itself. Every job accepts the result.
 
-    The model is sent `(pixel_scale * x - mean) / std`. Giving `input_shape` resizes images to it.
+    The model is sent `(pixel_scale * x - mean) / std`, after any `clip` of noisy pixels to a range.
+    Giving `input_shape` resizes images to it.
     `classes` are the names in output order, or a file with one on each line. `name` is your word
     that a function is the same one as last time, which lets an interrupted job resume with it.
     """
@@ -53,6 +55,7 @@ def load_model(
     backend, card = opened.backend, opened.card
     said = {
         "input_shape": input_shape,
+        "clip": clip,
         "layout": layout,
         "pixel_scale": pixel_scale,
         "mean": mean,
@@ -73,7 +76,15 @@ def load_model(
             f"but the model takes {shape_text(declared)}"
         )
     spec = spec.updated({"input_shape": declared})
-    return replace(opened, spec=spec, name=name or opened.name, resize=input_shape is not None)
+    file_of_names = classes if isinstance(classes, str | os.PathLike) else None
+    options = said | {"weights": weights, "class_names": None, "classes": file_of_names}
+    return replace(
+        opened,
+        spec=spec,
+        name=name or opened.name,
+        arguments=_arguments(model, options),
+        resize=input_shape is not None,
+    )
 
 
 def as_classifier(model: ModelLike, device: str) -> Classifier:
@@ -84,6 +95,15 @@ def as_classifier(model: ModelLike, device: str) -> Classifier:
     if isinstance(backend, ModuleBackend):
         backend = replace(backend.on(where))  # hashed afresh: the user may have trained it since
     return replace(classifier, backend=backend, queries=0, reading=None)
+
+
+def _arguments(model: ModelSource, options: dict[str, Any]) -> tuple[str, ...]:
+    words = [os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"]
+    for name, value in options.items():
+        if value is not None:
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+            words.append(f"--{name.replace('_', '-')}={text}")
+    return tuple(words)
 
 
 def _open(model: ModelSource, weights: Path | None) -> Classifier:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator
 
 from certmark.data.images import Batch
 from certmark.errors import InputError
@@ -26,6 +26,8 @@ class Spec(Record):
     """None means "not said": it is worked out from the model, the data or the answers."""
 
     input_shape: tuple[Side, Side, Side] | None = None
+    clip: tuple[FiniteFloat, FiniteFloat] | None = None
+    """Noisy pixels are held in this range before anything else is done to them."""
     layout: Layout | None = None
     pixel_scale: Literal[1, 255] | None = None
     mean: tuple[FiniteFloat, ...] | None = None
@@ -33,6 +35,13 @@ class Spec(Record):
     outputs: Outputs | None = None
     threshold: FiniteFloat | None = None
     class_names: tuple[str, ...] | None = None
+
+    @field_validator("clip")
+    @staticmethod
+    def _covers_images(clip: tuple[float, float] | None) -> tuple[float, float] | None:
+        if clip is not None and not (clip[0] <= 0 and clip[1] >= 1):
+            raise ValueError("the range must cover 0 to 1")
+        return clip
 
     def updated(self, changes: dict[str, Any]) -> "Spec":
         """This spec, with those of `changes` that are not None."""
@@ -46,6 +55,8 @@ class Spec(Record):
 
     def prepare(self, images: Array) -> Array:
         """From NCHW in [0, 1] to what the model takes: (pixel_scale·x − mean) / std, laid out."""
+        if self.clip:
+            images = images.clip(*self.clip)
         if self.pixel_scale == 255:
             images = images * 255
         if self.mean:

@@ -9,10 +9,14 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.noise import Noise
+from certmark.noise.additive import Additive
+
+PIXEL_ERROR = 2.0**-22
+"""How much further apart two pixels can be, once each is read as the 8-bit value it stands for."""
 
 _NEGLIGIBLE = 2.0**-60
-_ERROR_PER_LEVEL = 2.0**-48  # each threshold is a float64 probability, good to a few last bits
+_LARGEST_REACH = 32_000  # levels; with a pixel added, it still fits 16 bits
+_ERROR_PER_LEVEL = 2.0**-46  # each threshold is a float64 probability, good to a few last bits
 _UNDECIDED = np.iinfo(np.int16).max
 _COARSE_BITS = 16
 
@@ -27,11 +31,15 @@ def grid_levels(images: NDArray[np.float32]) -> NDArray[np.uint8] | None:
 class GridSampler:
     """Inverts the noise's distribution function at 64 random bits per pixel."""
 
-    def __init__(self, noise: Noise) -> None:
+    def __init__(self, noise: Additive) -> None:
         self.noise = noise
-        self.reach = math.ceil(-255 * float(noise.quantile(np.array(_NEGLIGIBLE))))
+        distance = 255 * noise.sigma * float(noise.density.distance_for(np.array(_NEGLIGIBLE)))
+        self.reach = min(math.ceil(distance), _LARGEST_REACH)
+        self.limits = (256 - self.reach, self.reach - 1) if distance > self.reach else None
+        """With tails too long to tabulate, the *sum* is clipped here, which gives nothing away."""
         below = noise.cdf((np.arange(-self.reach, 0) + 0.5) / 255)
-        lower = np.maximum(np.ldexp(below, 64).astype(np.uint64), np.uint64(1))
+        # Rounding could reorder two equal thresholds. None may be 0, whose mirror image overflows.
+        lower = np.maximum.accumulate(np.ldexp(below, 64).astype(np.uint64).clip(1, 2**63))
         # Mirrored, since the upper half computed directly would lose its precision near 1.
         self.thresholds = np.concatenate([lower, np.uint64(0) - lower[::-1]])
 
@@ -40,6 +48,15 @@ class GridSampler:
         starts = np.arange(2**_COARSE_BITS, dtype=np.uint64) << shift
         first, last = self.offsets(starts), self.offsets(starts | np.uint64(2 ** int(shift) - 1))
         self._table = np.where(first == last, first, _UNDECIDED).astype(np.int16)
+
+    @property
+    def pixels(self) -> str:
+        reach = (
+            "unclipped" if self.limits is None else "within {}/255 to {}/255".format(*self.limits)
+        )
+        return (
+            f"0 to 1 at the input shape, after any resizing; noisy ones on the 1/255 grid, {reach}"
+        )
 
     def error(self, dimension: int) -> float:
         """A bound on the total variation between one drawn image and the ideal."""
@@ -50,20 +67,28 @@ class GridSampler:
         return np.searchsorted(self.thresholds, bits, side="right") - self.reach
 
     def fill(
-        self, out: NDArray[np.float32], image: NDArray[np.uint8] | NDArray[np.float32], seed: int
+        self,
+        out: NDArray[np.float32],
+        image: NDArray[np.uint8] | NDArray[np.float32],
+        seed: int,
+        first: int = 0,
     ) -> None:
         """Write a noisy copy of `image` (uint8 levels, or floats off the grid) into each row."""
         bits = np.random.PCG64DXSM(seed)
         if image.dtype == np.uint8:
             levels = self._draw_offsets(bits, out.size).reshape(out.shape)
             np.add(levels, image, out=levels)
-            np.divide(levels, np.float32(255), out=out)
         else:
             whole, fraction = np.divmod(image.astype(np.float64) * 255, 1)
-            uniform = ((bits.random_raw(out.size) >> np.uint64(12)) + 0.5) * 2.0**-52
-            rest = np.rint(fraction + 255 * self.noise.quantile(uniform).reshape(out.shape))
+            uniform = bits.random_raw(out.size).reshape(out.shape)
+            offsets = self.offsets(uniform)
+            # The pixel's fraction carries the upper part of each offset's cell to the next level.
+            carries = uniform * 2.0**-64 >= self.noise.cdf((offsets + 0.5 - fraction) / 255)
             # Through integers: a float sum can be -0.0, which would tell of the clean image.
-            np.divide((whole + rest).astype(np.int16), np.float32(255), out=out)
+            levels = (whole + offsets + carries).astype(np.int16)
+        if self.limits is not None:
+            np.clip(levels, *self.limits, out=levels)
+        np.divide(levels, np.float32(255), out=out)
 
     def one_each(self, images: NDArray[np.float32], seed: int) -> NDArray[np.float32]:
         """One noisy copy of each image."""

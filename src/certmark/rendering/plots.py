@@ -1,4 +1,4 @@
-"""Plots. They need Matplotlib, from the `demo` extra."""
+"""Plots."""
 
 import io
 import math
@@ -11,6 +11,18 @@ from matplotlib.figure import Figure
 from certmark.files import write_atomically
 from certmark.smoothing.certificates import Certificate
 from certmark.watermark.verify import VerifyResult
+
+PICTURE_SUFFIXES = ".png", ".svg", ".pdf"
+
+
+def norm_text(norm: float) -> str:
+    return "L∞" if norm == math.inf else f"L{norm:g}"
+
+
+def save_figure(path: Path, figure: Figure) -> None:
+    file = io.BytesIO()
+    figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
+    write_atomically(path, file.getvalue())
 
 
 def draw_evidence(axes: Axes, suspects: Mapping[str, VerifyResult]) -> None:
@@ -43,6 +55,4 @@ def save_overview(
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     draw_evidence(figure.add_subplot(1, 2, 1), suspects)
     draw_certified_accuracy(figure.add_subplot(1, 2, 2), runs)
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=130)
-    write_atomically(path, file.getvalue())
+    save_figure(path, figure)

@@ -64,6 +64,8 @@ class Certificate(Record):
     prediction: int | None
     """None: abstained."""
     radius: float
+    bound: str
+    """Which proof in docs/radii.md gives the radius."""
     draws: int
     probability: float
     """The lower bound on the top class's probability, from which the radius follows."""

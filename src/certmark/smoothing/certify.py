@@ -10,17 +10,14 @@ from certmark.errors import InputError, RunError, require_at_least, require_erro
 from certmark.files import PathLike, check_output
 from certmark.models.accuracy import accuracy, checked_predictions
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.noise import Noise
-from certmark.noise.grid import GridSampler
+from certmark.noise import Noise, sampler_for
 from certmark.progress import log, progress
 from certmark.randomness import new_secret
 from certmark.smoothing.certificates import Certificate, CertificateFile, Run
-from certmark.smoothing.limits import require_enough_draws
 from certmark.smoothing.notes import about_answers, about_images
+from certmark.smoothing.proofs import proof_for, telling_radii
 from certmark.smoothing.sharing import share_out
 from certmark.smoothing.smoothed import Description, Smoothed, noise_for
-from certmark.stats.radii import GaussianRadius
-from certmark.stats.stopping import CertifyRule
 from certmark.team import current_team
 
 
@@ -44,6 +41,8 @@ class CertifyResult:
     """Of the model itself, without noise."""
     norm: str
     alpha: float
+    """0 under splitting noise, whose certificates are exact."""
+    bounds: tuple[str, ...]
     classifier: Description
     out: Path | None
     notes: tuple[str, ...]
@@ -73,19 +72,17 @@ def certify(
     add little. If `out` holds part of the same run, the run goes on from there.
     """
     require_error_rate(alpha)
-    require_at_least("--norm", norm, 1)
     require_at_least("--limit", limit, 1)
     asked = tuple(sorted(set(map(float, radii)))) if radii is not None and len(radii) else None
     for radius in asked or ():
         require_at_least("a radius", radius, 0)
     base, team = as_classifier(model, device), current_team()
-    sampler = GridSampler(noise_for(base, noise))
+    sampler = sampler_for(noise_for(base, noise))
     source = base.open_data(data)
     everything = source.load(split, FOR_TESTING)
     images = everything.subset(slice(limit))
     path = None if out is None else check_output(out, inputs=[source.path, *base.files])
-    bound = sampler.noise.radius(norm, images.dimension, sampler.error(images.dimension))
-    rule = _rule(bound, asked, draws, alpha)
+    proof = proof_for(sampler, norm, images.dimension, asked or (), draws, alpha)
     fingerprint = images.fingerprint  # reads every image, so a damaged one is found at once
     smoothed = Smoothed(base, sampler, images.shape, precision)
     clean = checked_predictions(smoothed.classifier, images)
@@ -95,8 +92,8 @@ def certify(
         norm=f"{norm:.15g}",
         radii=asked,
         most_draws=draws,
-        alpha=alpha,
-        rule=rule.plan.fingerprint,
+        alpha=proof.alpha,
+        rule=proof.fingerprint,
         canary_scores=smoothed.canary_scores,
         secret=team.from_leader(lambda: new_secret("noise", seed)).hex(),
     )
@@ -105,13 +102,15 @@ def certify(
     secret, tag, files = bytes.fromhex(file.run.secret), file.run.tag, images.files
 
     def work(indices: Iterable[int]) -> Iterator[Certificate]:
-        jobs = ((i, _unchanged(images, i), rule.sample(_label(images, i))) for i in indices)
+        jobs = ((i, _unchanged(images, i), proof.sample(_label(images, i))) for i in indices)
         for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws):
+            radius, bound = proof.radius(verdict)
             yield Certificate(
                 index=index,
                 label=_label(images, index),
                 prediction=verdict.prediction,
-                radius=bound.at(verdict.probability),
+                radius=radius,
+                bound=bound,
                 draws=verdict.draws,
                 probability=verdict.probability,
                 image=images.digests[index].hex(),
@@ -127,7 +126,7 @@ def certify(
     team.from_leader(file.rewrite)
     rows = team.from_leader(lambda: tuple(file.rows[index] for index in range(len(images))))
 
-    unit = sampler.noise.sigma * bound.norm_factor
+    shown = asked or telling_radii(sampler.noise, norm, images.dimension)
     clean_accuracy = None if images.labels is None else accuracy(clean, images.labels)
     notes = [
         *smoothed.notes,
@@ -135,13 +134,14 @@ def certify(
         *about_answers(smoothed, images, clean, [row.prediction for row in rows]),
     ]
     return CertifyResult(
-        certified_accuracy=tuple(at_radius(rows, r) for r in asked or [n * unit for n in range(4)]),
+        certified_accuracy=tuple(at_radius(rows, r) for r in shown),
         images=len(rows),
         abstained=sum(row.prediction is None for row in rows),
         draws=sum(row.draws for row in rows),
         clean_accuracy=clean_accuracy,
         norm=run.norm,
-        alpha=alpha,
+        alpha=proof.alpha,
+        bounds=tuple(sorted({row.bound for row in rows if row.prediction is not None})),
         classifier=smoothed.description,
         out=path,
         notes=tuple(notes),
@@ -153,19 +153,6 @@ def at_radius(rows: Sequence[Certificate], radius: float) -> AtRadius:
     held = [row for row in rows if row.prediction is not None and row.radius >= radius]
     right = sum(row.prediction == row.label for row in held) / len(rows)
     return AtRadius(radius, None if rows[0].label is None else right, len(held) / len(rows))
-
-
-def _rule(
-    bound: GaussianRadius, radii: Sequence[float] | None, draws: int, alpha: float
-) -> CertifyRule:
-    targets = [bound.probability_for(radius) for radius in radii or ()]
-
-    def rule(draws: int) -> CertifyRule:
-        return CertifyRule(draws, alpha, bound.probability_for(0), targets)
-
-    goal = f"radius {max(radii):g}" if radii else "a certificate"
-    require_enough_draws(draws, lambda n: rule(n).can_succeed(), f"{goal} at α = {alpha:g}")
-    return rule(draws)
 
 
 def _unchanged(images: Images, index: int) -> Batch:

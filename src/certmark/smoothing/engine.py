@@ -53,7 +53,7 @@ def sample_all(jobs: Iterable[Job], voter: Voter, secret: bytes) -> Iterator[tup
             if draws > room:
                 break
             seed = derive_seed(secret, tally.index, tally.sent, bits=128)
-            load.append((tally, Chunk(tally.image, seed, draws)))
+            load.append((tally, Chunk(tally.image, seed, draws, tally.sent)))
             tally.sent, room = tally.sent + draws, room - draws
             if tally.sent == tally.wanted:
                 ready.popleft()

@@ -9,13 +9,15 @@ from certmark.data.loading import FOR_TESTING, DataLike
 from certmark.errors import require_at_least, require_error_rate
 from certmark.models.accuracy import accuracy, checked_predictions
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.noise import Noise
+from certmark.noise import Noise, Sampler, sampler_for
 from certmark.noise.grid import GridSampler
 from certmark.progress import progress
 from certmark.randomness import new_secret
 from certmark.smoothing.limits import require_enough_draws
 from certmark.smoothing.notes import about_answers, about_images
+from certmark.smoothing.proofs import counting_rule
 from certmark.smoothing.smoothed import Description, Smoothed, noise_for
+from certmark.stats.counting import CountRule
 from certmark.stats.stopping import PredictRule
 
 
@@ -52,16 +54,11 @@ def predict(
     require_error_rate(alpha)
     require_at_least("--limit", limit, 1)
     base = as_classifier(model, device)
-    sampler = GridSampler(noise_for(base, noise))
+    sampler = sampler_for(noise_for(base, noise))
     everything = base.open_data(data).load(split, FOR_TESTING)
     images = everything.subset(slice(limit))
     smoothed = Smoothed(base, sampler, images.shape, precision)
-    classes = smoothed.classifier.classes
-    tie = min(1.0, 0.5 + 2 * (classes or MOST_CLASSES) * sampler.error(images.dimension))
-    require_enough_draws(
-        draws, lambda n: PredictRule(n, alpha, tie).can_succeed(), f"an answer at α = {alpha:g}"
-    )
-    rule = PredictRule(draws, alpha, tie)
+    rule = _rule(sampler, smoothed.classifier.classes, images.dimension, draws, alpha)
     clean = checked_predictions(smoothed.classifier, images)
 
     pixels = (image for block in images.blocks() for image in block)
@@ -79,7 +76,7 @@ def predict(
         accuracy=None if images.labels is None else accuracy(np.array(predictions), images.labels),
         abstained=predictions.count(None),
         draws=spent,
-        alpha=alpha,
+        alpha=0.0 if isinstance(rule, CountRule) else alpha,
         classifier=smoothed.description,
         notes=(
             *smoothed.notes,
@@ -87,3 +84,15 @@ def predict(
             *about_answers(smoothed, images, clean, predictions),
         ),
     )
+
+
+def _rule(
+    sampler: Sampler, classes: int | None, dimension: int, draws: int, alpha: float
+) -> PredictRule | CountRule:
+    if not isinstance(sampler, GridSampler):
+        return counting_rule(sampler.noise, draws)
+    tie = min(1.0, 0.5 + 2 * (classes or MOST_CLASSES) * sampler.error(dimension))
+    require_enough_draws(
+        draws, lambda n: PredictRule(n, alpha, tie).can_succeed(), f"an answer at α = {alpha:g}"
+    )
+    return PredictRule(draws, alpha, tie)

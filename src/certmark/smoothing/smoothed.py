@@ -15,12 +15,12 @@ from certmark.models.conversion import to_onnx
 from certmark.models.module import ModuleBackend
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Record, Spec
-from certmark.noise import Noise, parse_noise
-from certmark.noise.grid import GridSampler
+from certmark.noise import Noise, Sampler
 from certmark.smoothing.engine import Job, sample_all
 from certmark.smoothing.tuning import fastest
 from certmark.smoothing.voters import DeviceVoter, HostVoter, Voter
 from certmark.stats.stopping import Verdict
+from certmark.stats.tabulated import Tabulated
 
 _PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
@@ -36,9 +36,8 @@ class Description(Record):
     precision: str
     spec: Spec
     noise: str
-    pixels: str = (
-        "0 to 1 at the input shape, after any resizing; noisy ones on the 1/255 grid, unclipped"
-    )
+    noise_table: Tabulated | None
+    pixels: str
     substitute_for: str | None
 
     @property
@@ -48,17 +47,17 @@ class Description(Record):
 
 
 def noise_for(classifier: Classifier, noise: str | Noise | None) -> Noise:
-    noise = noise or classifier.noise
-    if noise is None:
+    found = classifier.noise_or_own(noise)
+    if found is None:
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
-    return parse_noise(noise)
+    return found
 
 
 class Smoothed:
     def __init__(
-        self, base: Classifier, sampler: GridSampler, shape: Shape, precision: str | None = None
+        self, base: Classifier, sampler: Sampler, shape: Shape, precision: str | None = None
     ) -> None:
         self.notes: list[str] = []
         self._sampler, self._shape, self._canaries = sampler, shape, canaries(shape)
@@ -75,6 +74,8 @@ class Smoothed:
             precision=backend.precision,
             spec=base.settled_spec(shape),
             noise=str(sampler.noise),
+            noise_table=sampler.noise.table,
+            pixels=sampler.pixels,
             substitute_for=card.substitute_for if card else None,
         )
         self._check_each_answer_is_its_own()

@@ -14,6 +14,7 @@ from certmark.devices import fastest_format
 from certmark.errors import RunError
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
+from certmark.noise import Sampler
 from certmark.noise.grid import GridSampler
 from certmark.stats.stopping import Votes
 
@@ -28,6 +29,8 @@ class Chunk:
     image: NDArray[np.uint8] | NDArray[np.float32]
     seed: int
     draws: int
+    first: int = 0
+    """How many of the image's draws came before these."""
 
 
 class Voter(Protocol):
@@ -56,7 +59,7 @@ class HostVoter:
     """Any classifier, with the noise drawn on the CPU."""
 
     classifier: Classifier
-    sampler: GridSampler
+    sampler: Sampler
     shape: Shape
     batch_size: int
 
@@ -73,7 +76,7 @@ class HostVoter:
         assert reading is not None
         noisy = np.empty((spans[-1].stop, *self.shape), np.float32)
         for chunk, span in zip(chunks, spans, strict=True):
-            self.sampler.fill(noisy[span], chunk.image, chunk.seed)
+            self.sampler.fill(noisy[span], chunk.image, chunk.seed, chunk.first)
         labels: list[int] = []
         for start in range(0, len(noisy), self.batch_size):
             table = self.classifier.raw(noisy[start : start + self.batch_size])
@@ -86,19 +89,20 @@ class DeviceVoter:
 
     workers = 1
 
-    def __init__(self, classifier: Classifier, sampler: GridSampler, shape: Shape) -> None:
+    def __init__(self, classifier: Classifier, sampler: Sampler, shape: Shape) -> None:
         assert isinstance(classifier.backend, ModuleBackend) and classifier.reading is not None
         self._backend, self._reading = classifier.backend, classifier.reading
         self._spec, self._sampler, self._shape = classifier.spec, sampler, shape
         self._device = self._backend.device
         self._generator = torch.Generator(self._device)
-        # PyTorch compares signed integers. Flipping the top bit keeps the thresholds in order.
-        signed = (sampler.thresholds ^ np.uint64(2**63)).view(np.int64)
-        self._thresholds = torch.from_numpy(signed).to(self._device)
+        if isinstance(sampler, GridSampler):
+            # PyTorch compares signed integers. Flipping the top bit keeps the thresholds in order.
+            signed = (sampler.thresholds ^ np.uint64(2**63)).view(np.int64)
+            self._thresholds = torch.from_numpy(signed).to(self._device)
         # By a plain 255, CUDA would multiply by 1/255, and differ from the host in the last bit.
         self._white = torch.tensor(255.0, dtype=torch.float32, device=self._device)
         self.capacity = self.batch_size = _capacity(_DEVICE_PIXELS, shape, 16384)
-        self._format = torch.preserve_format
+        self._format = torch.channels_last  # for the trial on the next line
         self._format = fastest_format(self._labels, torch.zeros(2, *shape, device=self._device))
 
     def count(self, chunks: Sequence[Chunk]) -> list[Votes]:
@@ -124,13 +128,19 @@ class DeviceVoter:
         shape = chunk.draws, *self._shape
         if chunk.image.dtype != np.uint8:  # off the grid, each pixel has its own distribution
             noisy = np.empty(shape, np.float32)
-            self._sampler.fill(noisy, chunk.image, chunk.seed)
+            self._sampler.fill(noisy, chunk.image, chunk.seed, chunk.first)
             return torch.from_numpy(noisy).to(self._device)
+        image = torch.tensor(chunk.image, device=self._device)
+        if not isinstance(self._sampler, GridSampler):
+            numbers = torch.arange(chunk.first, chunk.first + chunk.draws, device=self._device)
+            return self._sampler.noise.split(image, numbers)
         self._generator.manual_seed(chunk.seed % 2**64)
         bits = torch.empty(shape, dtype=torch.int64, device=self._device)
         bits.random_(-(2**63), None, generator=self._generator)
         levels = torch.bucketize(bits, self._thresholds, right=True, out_int32=True)
-        levels += torch.tensor(chunk.image, device=self._device).int() - self._sampler.reach
+        levels += image.int() - self._sampler.reach
+        if self._sampler.limits is not None:
+            levels.clamp_(*self._sampler.limits)
         return levels / self._white
 
     def _labels(self, noisy: torch.Tensor) -> torch.Tensor:

@@ -6,11 +6,11 @@ verdict. What is proved rests on `sequential` alone. The choices made here only 
 
 import math
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from scipy.special import betainc, ndtri
+from scipy.special import betainc, ndtr, ndtri
 
 from certmark.stats.binomial import lower_bound, upper_tail
 from certmark.stats.sequential import Plan, RunningBound, look_schedule, share_alpha
@@ -33,6 +33,8 @@ class Verdict:
     probability: float
     """A lower bound on the chance that a noisy copy gets `prediction`; 0 if there is none."""
     draws: int
+    safe_levels: int = 0
+    """Under splitting noise: the answer holds while pixels move by this many levels in all."""
 
 
 def selection_draws(draws: int) -> int:
@@ -62,7 +64,7 @@ class CertifyRule:
 
     `majority` is the least probability that shows a class to be the top one. With `targets`, the
     rule stops when each of those probabilities is shown or out of reach; without, when more draws
-    would add little. Another `plan` is for comparing plans.
+    would add little to `radius`. Another `plan` is for comparing plans.
     """
 
     def __init__(
@@ -72,7 +74,9 @@ class CertifyRule:
         majority: float,
         targets: Sequence[float] = (),
         plan: Plan | None = None,
+        radius: Callable[[float], float] = ndtri,
     ) -> None:
+        self._radius, self._typical_radius = radius, float(radius(float(ndtr(1))))
         self._selection = selection_draws(draws)
         self._majority = majority
         self._targets = sorted(targets)
@@ -130,8 +134,8 @@ class CertifyRule:
     def _gain_is_large(self, bound: float, votes: int, drawn: int) -> bool:
         last = self.plan.looks[-1]
         prospect = lower_bound(votes * last // drawn, last, self.plan.bands[-1].alphas[-1])
-        now, then = float(ndtri(bound)), float(ndtri(max(bound, prospect)))
-        return then - now > max(_SMALL_GAIN * then, _SMALL_GAIN_IN_SIGMAS)
+        now, then = float(self._radius(bound)), float(self._radius(max(bound, prospect)))
+        return then - now > max(_SMALL_GAIN * then, _SMALL_GAIN_IN_SIGMAS * self._typical_radius)
 
 
 def _votes_to_show(probability: float, draws: int, alpha: float) -> int:

@@ -16,8 +16,7 @@ from certmark.models.card import Card
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 from certmark.models.spec import Spec
-from certmark.noise import Noise, parse_noise
-from certmark.noise.grid import GridSampler
+from certmark.noise import Noise, parse_noise, sampler_for
 from certmark.randomness import derive_seed, new_secret
 from certmark.team import current_team
 from certmark.training.augment import shift_and_mirror
@@ -90,6 +89,8 @@ def teach(
     rows: Indices | None = None,
 ) -> Classifier:
     """A copy of `pupil` that has learnt `logits`, or without them the labels of `images`."""
+    if course.noise and pupil.spec.clip is None:
+        pupil = replace(pupil, spec=pupil.spec.updated({"clip": course.noise.useful_range}))
     network = Trainable(pupil, images)
     targets = torch.from_numpy(images.required_labels("training") if logits is None else logits)
 
@@ -109,7 +110,7 @@ def teach(
 
 def share_right(model: Classifier, images: Images, labels: Indices, noise: Noise | None) -> float:
     """A model trained under noise is measured on one noisy copy: it never meets clean images."""
-    sampler, predictions = GridSampler(noise) if noise else None, []
+    sampler, predictions = sampler_for(noise) if noise else None, []
     for number, block in enumerate(images.blocks()):
         predictions.append(
             model.query(sampler.one_each(block, number) if sampler else block).labels
@@ -131,6 +132,7 @@ def with_card(
         classes=classifier.classes,
         spec=spec,
         noise=str(noise) if noise else None,
+        noise_table=noise.table if noise else None,
         substitute_for=substitute_for or (old.substitute_for if old else None),
         training_record=tuple(
             dict.fromkeys((old.training_record if old else ()) + training_record)

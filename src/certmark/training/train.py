@@ -58,11 +58,12 @@ def train(
     if isinstance(arch, str):
         check_architecture(arch)
         shape = Spec().updated({"input_shape": input_shape}).input_shape
-        source = open_data(data, Request(shape, resize=True))
+        source, files = open_data(data, Request(shape, resize=True)), []
     else:
         pupil = as_classifier(arch, device)
-        source = pupil.open_data(data)
-    path = None if out is None else check_output(out, suffixes=OWN_SUFFIXES, inputs=[source.path])
+        source, files = pupil.open_data(data), [*pupil.files]
+    inputs = [source.path, *files]
+    path = None if out is None else check_output(out, suffixes=OWN_SUFFIXES, inputs=inputs)
     division = labelled(divide(source, split), "train")
     if isinstance(arch, str):
         images = division.train

@@ -40,7 +40,7 @@ class Trainable(nn.Module):
         self.module = copy.deepcopy(self._original.module).float().eval()
         for parameter in self.module.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
-        self._format = torch.preserve_format
+        self._format = torch.channels_last  # for the trial on the next line
         self._format = fastest_format(self, self.tensor(sample))
 
     def tensor(self, images: Batch) -> torch.Tensor:

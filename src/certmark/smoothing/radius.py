@@ -1,0 +1,87 @@
+"""`radius`: what a top-class probability proves, and how much the proof gives away."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from certmark.errors import InputError, RunError
+from certmark.noise import Noise, parse_noise
+from certmark.noise.splitting import Splitting
+from certmark.randomness import derive_seed, new_secret
+from certmark.smoothing.proofs import ideal_radius, require_ball
+from certmark.stats.radii import Radius
+from certmark.stats.radii.search import search as search_directions
+
+_MONTE_CARLO_ERROR = 0.03
+_SEARCHABLE = 0.51, 1 - 1e-7
+
+
+@dataclass(frozen=True)
+class RadiusResult:
+    certified: float
+    """Proved."""
+    bound: str
+    searched: float | None
+    """The length of the shortest harmful shift that was found: an estimate, not a certificate."""
+    direction: tuple[tuple[int, float], ...] | None
+    """That shift: how many pixels move, and by what share of the largest move."""
+    noise: str
+    norm: str
+    dim: int
+    p: float
+    notes: tuple[str, ...]
+
+
+def radius(
+    noise: str | Noise,
+    *,
+    norm: float = 2,
+    dim: int,
+    p: float,
+    search: bool = False,
+    seed: int | None = None,
+) -> RadiusResult:
+    """The radius in the Lp `norm`, on `dim` pixel values, for a class of probability at least `p`.
+
+    It is for the ideal noise. `certify` gives up a little more, for its sampler and for float32.
+    """
+    noise = parse_noise(noise)
+    require_ball(norm, dim)
+    if not 0 < p < 1:
+        raise InputError(f"--p is a probability, above 0 and below 1, not {p:g}")
+    certified, bound = ideal_radius(noise, norm, dim, p)
+    searched, direction = _search(noise, norm, dim, p, seed) if search else (None, None)
+    if searched is not None:
+        if searched < certified * (1 - _MONTE_CARLO_ERROR):
+            raise RunError(f"the search found {searched}, inside the proved {certified}: a bug")
+        searched = max(searched, certified)  # anything less is the estimate's own error
+    notes = tuple(_notes(noise, norm, dim, p, certified))
+    return RadiusResult(
+        certified, bound, searched, direction, str(noise), f"{norm:.15g}", dim, p, notes
+    )
+
+
+def _search(
+    noise: Noise, norm: float, dim: int, p: float, seed: int | None
+) -> tuple[float, tuple[tuple[int, float], ...] | None]:
+    if isinstance(noise, Splitting):
+        raise InputError("splitting noise has no density to search over; its radius is exact")
+    if p <= 0.5:
+        return 0.0, None
+    if not _SEARCHABLE[0] <= p <= _SEARCHABLE[1]:
+        raise InputError(
+            f"--search needs --p from {_SEARCHABLE[0]} to {_SEARCHABLE[1]}: beyond, its Monte Carlo "
+            "error would swamp the result"
+        )
+    found = search_directions(noise.density, norm, dim, p, derive_seed(new_secret("search", seed)))
+    return noise.sigma * found.radius, found.direction
+
+
+def _notes(noise: Noise, norm: float, dim: int, p: float, certified: float) -> Iterator[str]:
+    if p <= 0.5:
+        yield "the true radius is zero: a class with no majority need not be the top one"
+    elif isinstance(noise, Splitting):
+        yield "this holds among 8-bit images only"
+        if certified == 0:
+            yield "the radius is zero: the votes allow no move of one level in this norm"
+    elif power := Radius(noise.density, noise.sigma, norm, dim).shrinkage:
+        yield f"the true radius vanishes with the dimension d, about as d^-{power:.3g}"
