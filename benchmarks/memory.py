@@ -19,17 +19,17 @@ HELD_OUT = 200
 
 def write_folders(root: Path, images: int) -> None:
     """`few` and `many` share their held-out pictures, and `many` has ten times the rest."""
-    import numpy as np
+    import torch
     from PIL import Image
 
-    from certmark.data.synthetic import Procedural
+    from certmark.data.procedural import pictures
 
-    pictures = Procedural(HELD_OUT + 10 * images, (3, 224, 224), b"memory")
-    for row in range(pictures.count):
-        pixels = pictures[np.array([row])][0].transpose(1, 2, 0)
+    generator = torch.Generator().manual_seed(0)
+    for row in range(HELD_OUT + 10 * images):
+        pixels = pictures(1, (3, 224, 224), generator)[0].permute(1, 2, 0).numpy()
         name = Path(
             "test" if row < HELD_OUT else "train",
-            "bright" if pixels.mean() > 50 else "dark",
+            "bright" if pixels.mean() > 128 else "dark",
             f"{row}.jpg",
         )
         for folder in ("many", "few")[: 1 + (row < HELD_OUT + images)]:

@@ -8,6 +8,7 @@ from certmark.errors import InputError as InputError
 from certmark.errors import RunError as RunError
 
 if TYPE_CHECKING:
+    from certmark.attacks.membership import audit_privacy as audit_privacy
     from certmark.data.loading import load_data as load_data
     from certmark.demonstration import demo as demo
     from certmark.distillation.distil import distil as distil
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `certmark --help` does not wait for PyTorch.
 _HOMES = {
+    "audit_privacy": "attacks.membership",
     "certify": "smoothing.certify",
     "custom_noise": "noise.custom",
     "demo": "demonstration",

@@ -35,10 +35,13 @@ class Team:
             return work()
         outcome: list[Any] = [None]
         if self.leads:
+            token = _current.set(_ALONE)  # the others are waiting, so `work` cannot share a job
             try:
                 outcome = [work()]
             except CertmarkError as error:
                 outcome = [error]
+            finally:
+                _current.reset(token)
         dist.broadcast_object_list(outcome, device=torch.device("cpu"))
         if isinstance(outcome[0], CertmarkError):
             raise outcome[0]

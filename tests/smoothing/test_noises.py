@@ -110,3 +110,22 @@ def test_a_radius_beyond_the_noises_reach_is_refused():
     for noise in "uniform:0.25", "splitting:0.25":
         with pytest.raises(InputError, match="out of reach"):
             certmark.certify(half_space([1] * 4, 0.1), grey(1), noise=noise, norm=1, radii=[0.44])
+
+
+@pytest.mark.parametrize(
+    ("density", "sampler"),
+    [
+        (lambda x: np.exp(-abs(x) / 0.45), lambda r, n: r.laplace(0, 0.45, n)),
+        (lambda x: np.exp(-4 * x) / (1 + np.exp(-4 * x)) ** 2, lambda r, n: r.logistic(0, 0.25, n)),
+    ],
+    ids=["one long piece", "a formula that overflows"],
+)
+def test_a_users_density_is_followed_far_into_its_tail(density, sampler):
+    result = certmark.radius(certmark.custom_noise(density, sampler), norm=math.inf, dim=4, p=0.9)
+    assert result.bound == "corner" and 0.2 < result.certified < 0.4
+
+
+def test_heavy_tails_do_not_stop_a_model_that_gives_bare_labels_from_predicting():
+    images = np.zeros((2, 32, 32, 3), np.uint8)
+    result = certmark.predict(lambda x: torch.full((len(x),), 7), images, noise="cauchy:0.25")
+    assert result.predictions == (7, 7)

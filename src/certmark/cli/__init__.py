@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from certmark.cli import (
+    audit_privacy,
     certify,
     demo,
     distil,
@@ -41,6 +42,7 @@ for _command in (
     predict.predict,
     radius.radius,
     tune_noise.tune_noise,
+    audit_privacy.audit_privacy,
     export.export,
 ):
     app.command()(_command)

@@ -32,6 +32,9 @@ def certify(
     alpha: options.Alpha = 0.001,
     limit: options.Limit = None,
     split: options.Split = None,
+    queries: options.Budget = None,
+    zeta: options.Zeta = 1,
+    iota: options.Iota = 0,
     precision: options.Precision = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
@@ -50,6 +53,9 @@ def certify(
             alpha=alpha,
             limit=limit,
             split=split,
+            queries=queries,
+            zeta=zeta,
+            iota=iota,
             precision=precision,
             seed=seed,
             device=device,
@@ -67,6 +73,8 @@ def _describe(result: "CertifyResult") -> Iterator[str]:
         share = row.certified if row.accuracy is None else row.accuracy
         yield f"{radius_text(row.radius):<13}{share_text(share)}"
     yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
+    if result.queries is not None:
+        yield f"Sent {result.queries:,} queries."
     risk = f"is wrong with probability at most {result.alpha:g}" if result.alpha else "is exact"
     yield f"Each row of {result.out} {risk}. Bound: {', '.join(result.bounds) or 'none used'}."
     which = f"SHA-256 {about.sha256}" if about.sha256 else about.name

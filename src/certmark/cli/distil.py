@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import certmark
 from certmark.cli import options
 from certmark.cli.output import run
+from certmark.rendering.numbers import share_with_interval
 
 if TYPE_CHECKING:
     from certmark.distillation.distil import DistilResult
@@ -20,6 +21,7 @@ def distil(
     images: options.Unlabelled = None,
     data: options.MaybeData = None,
     split: options.Split = None,
+    method: options.Method = "default",
     arch: options.Student = None,
     epochs: options.Epochs = None,
     rate: options.Rate = None,
@@ -38,6 +40,7 @@ def distil(
             images=images,
             data=data,
             split=split,
+            method=method,
             arch=arch,
             epochs=epochs,
             rate=rate,
@@ -56,9 +59,11 @@ def describe_training(
     result: "DistilResult | HardenResult", kind: str = "held-out"
 ) -> Iterator[str]:
     yield f"Wrote {result.out}."
-    if result.agreement is not None:
+    if result.ledger is not None:
         yield f"Sent {result.queries:,} queries; reused {result.reused:,} from {result.ledger}."
-        share = f"{result.agreement:.1%} of {result.agreement_images:,}"
-        yield f"It agrees with the black box on {share} {kind} images."
+    if result.agreement is not None and result.agreement_interval is not None:
+        share = share_with_interval(result.agreement, result.agreement_interval)
+        images = f"{result.agreement_images:,} {kind} {result.agreement_on} images"
+        yield f"It agrees with the black box on {share} of {images}."
     if result.accuracy is not None:
         yield f"Accuracy {result.accuracy:.2%} on {kind} images."

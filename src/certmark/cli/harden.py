@@ -22,17 +22,24 @@ def harden(
     via: Annotated[
         str,
         Option(
-            metavar="ROUTE", help="substitute: only query the model. weights: train it on --data."
+            metavar="ROUTE",
+            help="substitute: copy the model by queries. denoiser: clean its input. weights: train "
+            "it on --data.",
         ),
     ] = "substitute",
     queries: options.Queries = None,
     images: options.Unlabelled = None,
     data: options.MaybeData = None,
     split: options.Split = None,
+    method: options.Method = "default",
     arch: options.Student = None,
     epochs: options.Epochs = None,
     rate: options.Rate = None,
     mirror: options.Mirror = False,
+    consistency: options.Consistency = None,
+    zeta: Annotated[
+        float | None, Option(metavar="Z", help="The threshold in the published training rule.")
+    ] = None,
     ledger: options.Ledger = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
@@ -49,10 +56,13 @@ def harden(
             images=images,
             data=data,
             split=split,
+            method=method,
             arch=arch,
             epochs=epochs,
             rate=rate,
             mirror=mirror,
+            consistency=consistency,
+            zeta=zeta,
             ledger=ledger,
             seed=seed,
             device=device,
@@ -65,4 +75,5 @@ def harden(
 
 def _describe(result: "HardenResult") -> Iterator[str]:
     yield from describe_training(result, "noisy held-out")
-    yield f"It is trained for {result.noise}, which `certmark certify` will use."
+    behind = ", with the black box as --base" * (result.via == "denoiser")
+    yield f"It is trained for {result.noise}, which `certmark certify` will use{behind}."

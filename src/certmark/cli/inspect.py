@@ -1,11 +1,14 @@
 """`certmark inspect`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 import certmark
 from certmark.cli import options
 from certmark.cli.output import run
+from certmark.rendering.numbers import share_with_interval
 
 if TYPE_CHECKING:
     from certmark.models.inspection import InspectResult
@@ -17,12 +20,17 @@ def inspect(
     data: options.MaybeData = None,
     split: options.Split = None,
     limit: options.Limit = None,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="Also measure agreement with this model.")
+    ] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Show a model's input, classes and accuracy."""
     run(
-        lambda: certmark.inspect(model(), data, split=split, limit=limit, device=device),
+        lambda: certmark.inspect(
+            model(), data, split=split, limit=limit, against=against, device=device
+        ),
         _describe,
         as_json,
     )
@@ -37,3 +45,5 @@ def _describe(result: "InspectResult") -> Iterator[str]:
         yield f"Noise     {result.noise}"
     if result.accuracy is not None:
         yield f"Accuracy  {result.accuracy:.2%} of {result.images:,} images"
+    if result.agreement is not None and result.agreement_interval is not None:
+        yield f"Agreement {share_with_interval(result.agreement, result.agreement_interval)}"

@@ -55,7 +55,18 @@ Key = Annotated[Path, _file("The key file. Keep it secret.")]
 Epochs = Annotated[int | None, _text("N", "Passes over the images.")]
 Rate = Annotated[float | None, _text("R", "The peak learning rate, relative to the weights' size.")]
 Mirror = Annotated[bool, Option("--mirror", help="Also train on mirror images (photos, not text).")]
-Queries = Annotated[int | None, _text("N", "The most images to send. Default: one for each image.")]
+Queries = Annotated[
+    int | None, _text("N", "The most images to send. Default: 50,000 or by --images.")
+]
+Budget = Annotated[int | None, _text("N", "The most images to send. --draws is lowered to fit.")]
+Method = Annotated[str, Option(metavar="NAME", help="default, or published: Li et al.'s.")]
+Consistency = Annotated[
+    float | None, _text("W", "More gives larger radii, and fewer right answers.")
+]
+Zeta = Annotated[
+    float, Option(metavar="Z", help="Also abstain if a rival has over Z times the votes.")
+]
+Iota = Annotated[float, Option(metavar="I", help="Also abstain on a share of the votes up to I.")]
 Unlabelled = Annotated[Path | None, _text("DATA", "Images to ask about. Default: procedural ones.")]
 Student = Annotated[str | None, _text("NAME", "The substitute's architecture; see `train`.")]
 Ledger = Annotated[Path | None, _file("Where paid answers are kept. Default: OUT.ledger.")]
@@ -88,6 +99,9 @@ def _open_model(
         ),
     ],
     weights: Annotated[Path | None, _file("A state dict for file.py:factory.")] = None,
+    base: Annotated[
+        str | None, _text("MODEL", "The model behind a denoiser, which the next options describe.")
+    ] = None,
     input_shape: InputShape = None,
     clip: Annotated[str | None, _text("LOW,HIGH", "Clip noisy pixels, for example to 0,1.")] = None,
     layout: Annotated[str | None, _text("nchw|nhwc", "Default: from the input's shape.")] = None,
@@ -102,6 +116,7 @@ def _open_model(
 ) -> "Classifier":
     return certmark.load_model(
         model,
+        base=base,
         weights=weights,
         input_shape=shape(input_shape),
         clip=numbers("--clip", clip),

@@ -48,7 +48,7 @@ def radius(
 
 
 def _describe(result: "RadiusResult") -> Iterator[str]:
-    yield f"Certified L{result.norm} radius: {radius_text(result.certified)} ({result.bound} bound)."
+    yield f"Certified L{result.norm} radius {radius_text(result.certified)}. Bound: {result.bound}."
     if result.searched is not None and result.direction is not None:
         moves = ", ".join(f"{count:,} by {share:.2g}" for count, share in result.direction)
         yield f"Searched, and not a certificate: about {result.searched:.3g}."

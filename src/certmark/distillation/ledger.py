@@ -1,30 +1,42 @@
 """Every answer that was paid for, on disk, so that it is never paid for twice."""
 
+import io
 import json
 import sqlite3
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from certmark.data.images import Batch, image_digest
-from certmark.errors import InputError, reading, require_known_version
+from certmark.data.images import Batch, Shape, image_digest, to_batch
+from certmark.errors import InputError, RunError, reading, require_known_version
 from certmark.models.answers import Answers, Reading
 from certmark.models.classifier import Classifier
-from certmark.randomness import new_secret
+from certmark.randomness import digest, new_secret
+
+_WITNESSES = 16
+"""Old queries that are sent again before more are bought from a black box that has no hash."""
 
 _APPLICATION = 0x63_6D_6B_6C  # "cmkl"
 _VERSION = 1
 _SCHEMA = f"""
     BEGIN;
-    CREATE TABLE boxes (
-        id INTEGER PRIMARY KEY, identity TEXT UNIQUE, secret BLOB, unanswered INTEGER, reading TEXT
-    );
+    CREATE TABLE boxes (id INTEGER PRIMARY KEY, identity TEXT UNIQUE, secret BLOB, reading TEXT);
     CREATE TABLE answers (
         box INTEGER, image BLOB, label INTEGER, logits BLOB, PRIMARY KEY (box, image)
     );
+    CREATE TABLE witnesses (box INTEGER, shape TEXT, pixels BLOB);
+    CREATE TABLE plans (
+        id INTEGER PRIMARY KEY, box INTEGER, name BLOB, sent INTEGER, kept INTEGER, state BLOB,
+        UNIQUE (box, name)
+    );
+    CREATE TABLE made (plan INTEGER, place INTEGER, pixels BLOB, PRIMARY KEY (plan, place));
     PRAGMA application_id = {_APPLICATION};
     PRAGMA user_version = {_VERSION};
     COMMIT;
@@ -32,25 +44,52 @@ _SCHEMA = f"""
 
 
 class Ledger:
-    """Answers are filed under the black box that gave them, and under the image's content."""
+    """Answers are filed under the black box that gave them, and under the image's content.
+
+    A *plan* is one way of choosing images. Its budget covers all the runs that work on it.
+    """
 
     def __init__(self, database: sqlite3.Connection, box: Classifier) -> None:
         self._database, self._box = database, box
         identity = box.identity or "unknown"
-        with database:
-            database.execute(
-                "INSERT OR IGNORE INTO boxes (identity, secret, unanswered) VALUES (?, ?, 0)",
-                (identity, new_secret("ledger", None)),
-            )
-        row = database.execute("SELECT * FROM boxes WHERE identity = ?", (identity,)).fetchone()
-        self._id: int = row[0]
-        self.secret: bytes = row[2]
+        self._write(
+            "INSERT OR IGNORE INTO boxes (identity, secret) VALUES (?, ?)",
+            identity,
+            new_secret("ledger", None),
+        )
+        self._id, secret, known = self._row(
+            "SELECT id, secret, reading FROM boxes WHERE identity = ?", identity
+        )
+        self.secret: bytes = secret
         """Decides which images are asked about, so that a second run asks about the same ones."""
-        self.unanswered: int = row[3]
-        """Queries that earlier runs sent and got no answer to. They may have been charged for."""
-        self.reused = 0
-        if row[4] is not None:
-            box.reading = Reading(**json.loads(row[4]))
+        self.reused = self._plan = self.budget = 0
+        self.unchecked = known is not None and box.backend.sha256 is None
+        """Whether the black box may have changed since it gave the answers here."""
+        if known is not None:
+            box.reading = Reading(**json.loads(known))
+
+    def follow(self, budget: int, *plan: object) -> None:
+        """From now on, charge the plan that these values name."""
+        name = self._id, digest(*map(repr, plan))
+        self._write("INSERT OR IGNORE INTO plans VALUES (NULL, ?, ?, 0, 0, NULL)", *name)
+        (self._plan,) = self._row("SELECT id FROM plans WHERE box = ? AND name = ?", *name)
+        self.budget = budget
+
+    @property
+    def left(self) -> int:
+        return int(self.budget - self._row("SELECT sent FROM plans WHERE id = ?", self._plan)[0])
+
+    @property
+    def wasted(self) -> int:
+        """Queries that added no answer: checks, and any that a crash left unanswered."""
+        return int(self._row("SELECT sent - kept FROM plans WHERE id = ?", self._plan)[0])
+
+    @property
+    def cost_of_check(self) -> int:
+        return _WITNESSES * self.unchecked
+
+    def knows(self, images: Batch) -> bool:
+        return all(self._find(image_digest(image)) for image in images)
 
     def ask(self, images: Batch) -> Answers:
         """The answers, from the ledger where it has them and from the black box where not."""
@@ -59,35 +98,121 @@ class Ledger:
         new = [each for each, answer in found.items() if answer is None]
         self.reused += len(digests) - len(new)
         if new:
+            self.check()
             self._buy(new, images[[digests.index(each) for each in new]])
-        rows = [found[each] or self._find(each) for each in digests]
-        labels, logits = zip(*rows, strict=True)
-        if logits[0] is None:
-            return Answers(np.array(labels), None)
-        return Answers(np.array(labels), np.stack([np.frombuffer(each, "<f4") for each in logits]))
+        return _as_answers([found[each] or self._find(each) for each in digests])
 
-    def _find(self, image: bytes) -> tuple[int, bytes | None] | None:
+    def check(self) -> None:
+        """Refuse to mix the answers of two models that go by one name."""
+        if not self.unchecked:
+            return
+        query = "SELECT shape, pixels FROM witnesses WHERE box = ? ORDER BY rowid"
+        rows = self._database.execute(query, (self._id,)).fetchall()
+        images = np.stack([_unpack(pixels, "<f4", json.loads(shape)) for shape, pixels in rows])
+        before = _as_answers([self._find(image_digest(image)) for image in images])
+        if not _alike(before, self._send(images)):
+            raise InputError(
+                "the black box no longer answers as it did when the ledger was filled; "
+                "give another --ledger (nothing was removed from this one)"
+            )
+        self.unchecked = False
+
+    def made_images(self, shape: Shape, start: int, most: int) -> NDArray[np.uint8]:
+        """Images that this plan made earlier. They are saved before they are asked about."""
+        query = "SELECT pixels FROM made WHERE plan = ? AND place >= ? ORDER BY place LIMIT ?"
+        rows = self._database.execute(query, (self._plan, start, most))
+        images = [_unpack(pixels, "u1", shape) for (pixels,) in rows]
+        return np.array(images, np.uint8).reshape(-1, *shape)
+
+    def add_made(self, images: NDArray[np.uint8], start: int) -> None:
+        """If another run has just made these places, its images stand."""
+        rows = (
+            (self._plan, place, zlib.compress(image.tobytes(), 1))
+            for place, image in enumerate(images, start)
+        )
+        with self._database:
+            self._database.executemany("INSERT OR IGNORE INTO made VALUES (?, ?, ?)", rows)
+
+    def ask_made(self, images: NDArray[np.uint8], start: int) -> tuple[NDArray[np.uint8], Answers]:
+        """The images that the first run had at these places, and their answers."""
+        self.add_made(images, start)
+        _, channels, height, width = images.shape
+        images = self.made_images((channels, height, width), start, len(images))
+        return images, self.ask(to_batch(images))
+
+    def load_state(self) -> dict[str, Any] | None:
+        """Networks that the plan has trained with its queries."""
+        (content,) = self._row("SELECT state FROM plans WHERE id = ?", self._plan)
+        if content is None:
+            return None
+        return dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+
+    def save_state(self, state: dict[str, Any]) -> None:
+        file = io.BytesIO()
+        torch.save(state, file)
+        self._write("UPDATE plans SET state = ? WHERE id = ?", file.getvalue(), self._plan)
+
+    def _row(self, query: str, *values: object) -> Any:
+        return self._database.execute(query, values).fetchone()
+
+    def _write(self, statement: str, *values: object) -> int:
+        with self._database:
+            return self._database.execute(statement, values).rowcount
+
+    def _find(self, image: bytes) -> Any:
         query = "SELECT label, logits FROM answers WHERE box = ? AND image = ?"
-        return next(self._database.execute(query, (self._id, image)), None)
+        return self._row(query, self._id, image)
+
+    def _send(self, images: Batch) -> Answers:
+        # Charged before sending, so that neither a crash nor a second run can hide a query.
+        charge = "UPDATE plans SET sent = sent + ?1 WHERE id = ?2 AND sent + ?1 <= ?3"
+        if not self._write(charge, len(images), self._plan, self.budget):
+            raise RunError(f"the budget of {self.budget} queries is spent; raise --queries")
+        return self._box.query(images)
 
     def _buy(self, digests: list[bytes], images: Batch) -> None:
-        charge = "UPDATE boxes SET unanswered = unanswered + ? WHERE id = ?"
-        with self._database:  # before sending, so that a crash cannot hide a query from the budget
-            self._database.execute(charge, (len(images), self._id))
-        answers = self._box.query(images)
+        answers = self._send(images)
         assert self._box.reading is not None
-        with self._database:
-            for place, image in enumerate(digests):
-                logits = (
-                    None
-                    if answers.logits is None
-                    else answers.logits[place].astype("<f4").tobytes()
+        logits = [None] * len(images) if answers.logits is None else answers.logits.astype("<f4")
+        rows = (
+            (self._id, image, int(label), None if row is None else row.tobytes())
+            for image, label, row in zip(digests, answers.labels, logits, strict=True)
+        )
+        (witnesses,) = self._row("SELECT count(*) FROM witnesses WHERE box = ?", self._id)
+        with self._database as database:
+            database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", rows)
+            kept = "UPDATE plans SET kept = kept + ? WHERE id = ?"
+            database.execute(kept, (len(images), self._plan))
+            settled = json.dumps(asdict(self._box.reading))
+            database.execute("UPDATE boxes SET reading = ? WHERE id = ?", (settled, self._id))
+            for image in images[: _WITNESSES * (witnesses == 0)]:
+                row = (
+                    self._id,
+                    json.dumps(image.shape),
+                    zlib.compress(image.astype("<f4").tobytes()),
                 )
-                row = self._id, image, int(answers.labels[place]), logits
-                self._database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", row)
-            self._database.execute(charge, (-len(images), self._id))
-            reading = json.dumps(asdict(self._box.reading))
-            self._database.execute("UPDATE boxes SET reading = ? WHERE id = ?", (reading, self._id))
+                database.execute("INSERT INTO witnesses VALUES (?, ?, ?)", row)
+
+
+def _unpack(pixels: bytes, dtype: str, shape: Shape) -> NDArray[Any]:
+    return np.frombuffer(zlib.decompress(pixels), dtype).reshape(shape)
+
+
+def _as_answers(rows: list[tuple[int, bytes | None]]) -> Answers:
+    labels, logits = zip(*rows, strict=True)
+    if logits[0] is None:
+        return Answers(np.array(labels), None)
+    return Answers(np.array(labels), np.stack([np.frombuffer(each, "<f4") for each in logits]))
+
+
+def _alike(before: Answers, now: Answers) -> bool:
+    """Up to other hardware's rounding, which can tip one close label."""
+    if (before.labels != now.labels).sum() > 1:
+        return False
+    if before.logits is None or now.logits is None:
+        return True
+    first, second = (torch.from_numpy(each).softmax(1) for each in (before.logits, now.logits))
+    return bool((first - second).abs().max() < 0.02)
 
 
 @contextmanager

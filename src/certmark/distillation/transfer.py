@@ -1,102 +1,162 @@
-"""Choosing what to ask a black box within a budget, and asking it."""
+"""Asking a black box within a budget: the user's images first, then rounds of made ones."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from certmark.data.images import Images, Indices, Shape
-from certmark.data.synthetic import Procedural, WithVariants
+from certmark.data.images import Images, Indices, Shape, to_batch
 from certmark.distillation.ledger import Ledger, open_ledger
+from certmark.distillation.lessons import Asked, Lessons, full_logits
+from certmark.distillation.scouts import Scouts
 from certmark.errors import InputError
 from certmark.models.accuracy import LIKELY_CAUSES, check_labels, near_chance
-from certmark.models.answers import Answers
+from certmark.models.answers import Answers, Reading
 from certmark.models.classifier import Classifier
 from certmark.progress import progress
-from certmark.randomness import derive_seed, new_secret
+from certmark.randomness import derive_seed, digest, new_secret
 
 FEWEST_QUERIES = 64
-_MOST_PER_REAL_IMAGE = 20
-_EARLY_CHECK = 1000  # answers, after which a model that is set up wrongly stops costing money
+_EARLY_CHECK = 1000  # real answers, after which a model that is set up wrongly stops costing money
+_LATE_CHECK = 5000  # made ones, among which some classes may be rare
+_SMALLEST_ROUND = 500
+_ROUND_SHARE = 6
+_ROUND_PIXELS = 2**26
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The images to ask about. Small, since they follow from the secret."""
+class Order:
+    """What is to be asked, and where the answers are kept."""
 
-    secret: bytes
-    count: int
-    held_out: int
-    """The first so many are kept from the student, to measure it on."""
+    box: Classifier
+    real: Images | None
+    shape: Shape
+    budget: int
+    ledger: Path | None
+    seed: int | None
+    device: torch.device
 
-    def images(self, real: Images | None, shape: Shape) -> Images:
-        if real is None:
-            return Images.of(Procedural(self.count, shape, self.secret))
-        return Images.of(WithVariants(self.shuffled(real), self.count, self.secret, self.held_out))
+    def begin(self, ledger: Ledger, *plan: object) -> bytes:
+        """Charges the plan from now on, and returns the secret behind its random choices."""
+        secret = ledger.secret if self.seed is None else new_secret("queries", self.seed)
+        ledger.follow(self.budget, *plan, self.shape, self.real and self.real.fingerprint, secret)
+        return secret
 
-    def shuffled(self, real: Images) -> Images:
-        random = np.random.default_rng(derive_seed(self.secret, "order"))
-        return real.subset(random.permutation(len(real)))
+    def shuffled(self, secret: bytes) -> Images | None:
+        random = np.random.default_rng(derive_seed(secret, "order"))
+        return self.real and self.real.subset(random.permutation(len(self.real)))
 
 
 @dataclass(frozen=True)
 class Transfer:
-    plan: Plan
+    """The outcome, in a form that can be sent to other ranks."""
+
+    secret: bytes
+    asked: Asked
     answers: Answers
-    classes: int
+    reading: Reading
     queries: int
     reused: int
 
-
-def collect(
-    box: Classifier,
-    real: Images | None,
-    shape: Shape,
-    budget: int,
-    ledger_path: Path | None,
-    seed: int | None,
-) -> Transfer:
-    """Real images come first, then variants of them. Without any, the images are procedural."""
-    with open_ledger(ledger_path, box) as ledger:
-        count = budget - ledger.unanswered
-        if count < FEWEST_QUERIES:
-            raise InputError(
-                f"earlier runs sent {ledger.unanswered} queries that got no answer, which leaves "
-                f"too few of the {budget}; raise --queries"
-            )
-        count = min(count, _MOST_PER_REAL_IMAGE * len(real)) if real else count
-        box.budget = count
-        secret = ledger.secret if seed is None else new_secret("queries", seed)
-        plan = Plan(
-            secret, count, min(1000, min(budget, len(real or range(budget))) // 20, count // 2)
+    def lessons(self, order: Order) -> Lessons:
+        pixels, labels = self.asked.attach(order.shuffled(self.secret)), self.answers.labels
+        classes = self.reading.classes or max(order.box.classes or 2, int(labels.max()) + 1)
+        named = order.real.class_names if order.real and order.real.labels is not None else None
+        images = Images(pixels, np.arange(len(labels)), labels, order.box.spec.class_names or named)
+        real_count = min(pixels.real_count, len(labels))
+        return Lessons(
+            images, self.answers, real_count, classes, digest(self.secret, labels.tobytes())
         )
-        answers = _ask(box, ledger, plan.images(real, shape), plan.shuffled(real) if real else None)
-    _check_answers(box, answers.labels, None)
-    classes = max(box.classes or 2, int(answers.labels.max()) + 1)
-    return Transfer(plan, answers, classes, box.queries, ledger.reused)
 
 
-def _ask(box: Classifier, ledger: Ledger, images: Images, real: Images | None) -> Answers:
+def collect(order: Order) -> Transfer:
+    box = order.box
+    with open_ledger(order.ledger, box) as ledger:
+        secret = order.begin(ledger, "rounds")
+        real = order.shuffled(secret)
+        asked = Asked(real, order.shape, order.budget)
+        count = _affordable(ledger, asked, order)
+        scouts, parts, done = Scouts(asked, secret, order.device), list[Answers](), 0
+        with progress("Querying", count) as advance:
+            while done < count:
+                if done < asked.real_count:
+                    end = min(count, asked.real_count, _EARLY_CHECK if done == 0 else count)
+                else:
+                    end = _next_round(ledger, asked, scouts, parts, order.shape, count)
+                images = Images(asked, np.arange(done, end))
+                parts = [Answers.join([*parts, _ask(box, ledger, images, real, count, advance)])]
+                if (
+                    end == count
+                    or (done == 0 and real and end == _EARLY_CHECK)
+                    or end > _LATE_CHECK
+                ):
+                    _check_answers(box, parts[0].labels, real)
+                done = end
+    assert box.reading is not None
+    return Transfer(secret, asked, parts[0], box.reading, box.queries, ledger.reused)
+
+
+def _affordable(ledger: Ledger, asked: Asked, order: Order) -> int:
+    """How many answers the budget buys, after any check that the black box is unchanged."""
+    count = order.budget - ledger.wasted
+    if ledger.unchecked and count >= FEWEST_QUERIES // 2 + ledger.cost_of_check:
+        if count <= asked.real_count:
+            last = asked[np.arange(count)[-64:]]
+        else:
+            last = ledger.made_images(order.shape, count - 1 - asked.real_count, 1)
+        if len(last) == 0 or not ledger.knows(to_batch(last)):
+            ledger.check()
+            count = order.budget - ledger.wasted
+    if count < FEWEST_QUERIES // 2:
+        raise InputError(
+            f"earlier runs sent {ledger.wasted} queries that added no answer, which leaves "
+            f"too few of the {order.budget}; raise --queries"
+        )
+    return count
+
+
+def _next_round(
+    ledger: Ledger, asked: Asked, scouts: Scouts, parts: list[Answers], shape: Shape, count: int
+) -> int:
+    """Fills the next places in `asked`, from the ledger if it can, and returns where they end."""
+    answers = parts[0] if parts else None
+    done = len(answers.labels) if answers else 0
+    size = min(max(_SMALLEST_ROUND, done // _ROUND_SHARE), _ROUND_PIXELS // int(np.prod(shape)))
+    size, place = min(max(16, size), count - done), done - asked.real_count
+    if len(ledger.made_images(shape, place, 1)) == 0:
+        ledger.add_made(scouts.propose(answers, size), place)
+    images = ledger.made_images(shape, place, size)
+    asked.store(images, done)
+    return done + len(images)
+
+
+def _ask(
+    box: Classifier,
+    ledger: Ledger,
+    images: Images,
+    real: Images | None,
+    count: int,
+    advance: Callable[[int], None],
+) -> Answers:
     # Small requests, since a crash loses the one that is under way.
-    size = min(
-        box.batch_size(images.dimension) * box.backend.workers, max(16, len(images) // 32), 256
-    )
-    check_at = None if real is None else min(_EARLY_CHECK, len(real), len(images))
+    size = min(box.batch_size(images.dimension) * box.backend.workers, max(16, count // 32), 256)
     parts: list[Answers] = []
-    with progress("Querying", len(images)) as advance:
-        for start in range(0, len(images), size):
-            parts.append(ledger.ask(images.batch(slice(start, start + size))))
-            advance(len(parts[-1].labels))
-            if real and start == 0:
-                check_labels(box, real)
-            if real and check_at and start < check_at <= start + size:
-                _check_answers(box, Answers.join(parts).labels[:check_at], real)
-    return Answers.join(parts)
+    for start in range(0, len(images), size):
+        parts.append(ledger.ask(images.batch(slice(start, start + size))))
+        advance(len(parts[-1].labels))
+        if real and start == 0:
+            check_labels(box, real)
+    answers = Answers.join(parts)
+    if answers.logits is None or box.reading is None:
+        return answers
+    return replace(answers, logits=full_logits(answers.logits, box.reading.outputs))
 
 
 def _check_answers(box: Classifier, labels: Indices, real: Images | None) -> None:
     truth = None if real is None or real.labels is None else real.labels[: len(labels)]
-    if truth is not None and (complaint := near_chance(labels, truth, box.classes)):
+    if truth is not None and (complaint := near_chance(labels[: len(truth)], truth, box.classes)):
         raise InputError(complaint)
     if labels.min() == labels.max():
         raise InputError(

@@ -5,9 +5,12 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from certmark.data.images import Images, Shape
 from certmark.errors import InputError
+
+DENOISER = "denoiser"
 
 
 class Normalise(nn.Module):
@@ -37,6 +40,32 @@ class Residual(nn.Module):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return torch.relu(self.body(features) + self.shortcut(features))
+
+
+class Denoiser(nn.Module):
+    """A small U-Net that works at a half and a quarter of the resolution, on any size."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        outer, inner = (24, 48) if channels == 1 else (32, 64)
+        self.down = nn.Sequential(*_convolution(channels, outer, 2, size=5))
+        self.middle = nn.Sequential(
+            *_convolution(outer, inner, 2),
+            Residual(inner, inner, 1),
+            nn.Conv2d(inner, 4 * outer, 1),
+            nn.PixelShuffle(2),
+        )
+        self.up = nn.Sequential(
+            *_convolution(outer, outer), nn.Conv2d(outer, 4 * channels, 3, 1, 1), nn.PixelShuffle(2)
+        )
+        self.direct = nn.Conv2d(channels, channels, 3, 1, 1)
+
+    def forward(self, noisy: torch.Tensor) -> torch.Tensor:
+        height, width = noisy.shape[2:]
+        padded = functional.pad(noisy - 0.5, (0, -width % 4, 0, -height % 4))
+        features = self.down(padded.contiguous(memory_format=torch.channels_last))
+        denoised: torch.Tensor = self.up(features + self.middle(features)) + self.direct(padded)
+        return denoised[:, :, :height, :width] + 0.5
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:

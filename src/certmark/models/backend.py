@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Batch
+from certmark.errors import InputError
+from certmark.models.top_k import as_rows, is_top_k
 
 
 class Backend(Protocol):
@@ -32,6 +34,8 @@ class Backend(Protocol):
 
 def main_output(output: Any) -> Any:
     """The scores, from a model that returns them among other things."""
+    if is_top_k(output):
+        raise InputError("the model gives only its top classes, so it can only be queried")
     if isinstance(output, Mapping):
         return next(iter(output.values())) if len(output) == 1 else output["logits"]
     if isinstance(output, tuple):
@@ -40,6 +44,8 @@ def main_output(output: Any) -> Any:
 
 
 def to_numpy(output: Any) -> NDArray[Any]:
+    if is_top_k(output):
+        return as_rows(output)
     output = main_output(output)
     if isinstance(output, torch.Tensor):
         output = output.detach().cpu()

@@ -5,18 +5,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.data.images import Batch, Shape, to_batch
-from certmark.data.synthetic import Procedural
+from certmark.data.images import Batch, Shape
 
 _COUNT = 24
 
 
 def canaries(shape: Shape) -> Batch:
-    """Pictures under noise from none to strong, on the 1/255 grid."""
-    pictures = to_batch(Procedural(_COUNT, shape, b"canaries")[np.arange(_COUNT)])
+    """Blotches under noise from none to strong, on the 1/255 grid. Stored runs rely on them."""
+    channels, height, width = shape
+    random = np.random.RandomState(0)  # its stream, unlike a Generator's, never changes
+    blotches = random.uniform(-0.4, 1.2, (_COUNT, 1, 6, 6)) + random.normal(
+        0, 0.15, (_COUNT, channels, 6, 6)
+    )
+    rows, columns = (np.arange(side) * 6 // side for side in (height, width))
+    pictures = blotches.clip(0, 1)[:, :, rows[:, None], columns]
     strength = np.linspace(0, 1, _COUNT).reshape(-1, 1, 1, 1) ** 2
-    noise = strength * np.random.default_rng(0).standard_normal(pictures.shape)
-    return (np.rint((pictures + noise) * 255) / 255).astype(np.float32)
+    noisy = pictures + strength * random.standard_normal(pictures.shape)
+    return np.ascontiguousarray(np.rint(noisy * 255) / 255, np.float32)
 
 
 def agree(first: NDArray[Any], second: NDArray[Any], tolerance: float = 1e-3) -> bool:

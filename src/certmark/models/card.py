@@ -23,6 +23,8 @@ class Card(Record):
     """The density of that noise, if it is the user's own."""
     substitute_for: str | None = None
     """The hash of the black box that the model imitates, or "unknown"."""
+    denoiser_for: str | None = None
+    """The same, if the model is a denoiser to go in front of that black box."""
     training_record: tuple[str, ...] = ()
 
     def trained_noise(self) -> Noise | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -17,8 +18,10 @@ from certmark.errors import CertmarkError, InputError, RunError, one_line
 from certmark.models.answers import Answers, Reading, as_table, looks_multi_label
 from certmark.models.backend import Backend
 from certmark.models.card import Card
+from certmark.models.meter import Meter
 from certmark.models.module import ModuleBackend
 from certmark.models.spec import Spec
+from certmark.models.top_k import are_rows, as_scores
 from certmark.noise import Noise, parse_noise
 from certmark.progress import progress
 from certmark.randomness import digest
@@ -42,12 +45,18 @@ class Classifier:
     resize: bool = False
     reading: Reading | None = None
     accept_multi_label: bool = False
-    budget: int | None = None
-    """If set, the most images that will be sent."""
-    queries: int = 0
+    meter: Meter = field(default_factory=Meter)
 
     def with_backend(self, backend: Backend) -> "Classifier":
-        return replace(self, backend=backend, queries=0)
+        return replace(self, backend=backend)
+
+    def on(self, device: torch.device) -> "Classifier":
+        assert isinstance(self.backend, ModuleBackend)
+        return self.with_backend(self.backend.on(device))
+
+    @property
+    def queries(self) -> int:
+        return self.meter.sent
 
     @property
     def module(self) -> nn.Module:
@@ -104,7 +113,8 @@ class Classifier:
         return max(4, min(4096, (_CUDA_PIXELS if on_cuda else _CACHE_PIXELS) // dimension))
 
     def raw(self, images: Batch) -> NDArray[Any]:
-        """One call of the model, not counted in `queries`. Threads may share it."""
+        """One call of the model. Threads may share it."""
+        self.meter.charge(len(images))
         try:
             outputs = self.backend.run(self.spec.prepare(images))
         except (CertmarkError, MemoryError):
@@ -116,12 +126,12 @@ class Classifier:
                 f"the model failed on its first images, of shape {shape_text(images.shape[1:])}: "
                 + one_line(error)
             ) from error
+        if are_rows(outputs):
+            kind = self.reading.outputs if self.reading else self.spec.outputs
+            outputs = as_scores(outputs, self.spec.class_names, kind)
         return as_table(outputs, len(images))
 
     def query(self, images: Batch) -> Answers:
-        if self.budget is not None and self.queries + len(images) > self.budget:
-            raise RunError(f"the budget of {self.budget} queries is spent")
-        self.queries += len(images)
         size = self.batch_size(images[0].size)
         batches = [images[start : start + size] for start in range(0, len(images), size)]
         if self.backend.workers == 1:

@@ -8,6 +8,7 @@ from certmark.errors import InputError, require_at_least
 from certmark.models.accuracy import accuracy, checked_predictions, near_chance
 from certmark.models.canaries import canaries
 from certmark.models.loading import ModelLike, as_classifier
+from certmark.stats.binomial import interval
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class InspectResult:
     sha256: str | None
     noise: str | None
     accuracy: float | None
+    agreement: float | None
+    agreement_interval: tuple[float, float] | None
+    """At 95% confidence."""
     images: int
     notes: tuple[str, ...]
 
@@ -32,12 +36,19 @@ def inspect(
     *,
     split: str | None = None,
     limit: int | None = None,
+    against: ModelLike | None = None,
     device: str = "auto",
 ) -> InspectResult:
-    """The model's shape, classes and kind of output and, given labelled data, its accuracy."""
+    """The model's shape, classes and kind of output and, given labelled data, its accuracy.
+
+    `against` another model, also the share of `data` on which the two agree. That needs no labels.
+    """
     require_at_least("--limit", limit, 1)
     classifier = as_classifier(model, device)
     shape, count, share, complaint = classifier.spec.input_shape, 0, None, None
+    agreement = bounds = None
+    if against is not None and data is None:
+        raise InputError("--against compares answers on images; give --data")
     if data is not None:
         images = classifier.open_data(data).load(split, FOR_TESTING).subset(slice(limit))
         shape, count = images.shape, len(images)
@@ -45,6 +56,9 @@ def inspect(
         if images.labels is not None:
             share = accuracy(predictions, images.labels)
             complaint = near_chance(predictions, images.labels, classifier.classes)
+        if against is not None:
+            agreement = accuracy(predictions, as_classifier(against, device).labels(images))
+            bounds = interval(round(agreement * count), count)
     elif shape is None:
         raise InputError("the model does not say its input shape; give --input-shape or --data")
     else:
@@ -60,6 +74,8 @@ def inspect(
         sha256=classifier.backend.sha256,
         noise=classifier.noise,
         accuracy=share,
+        agreement=agreement,
+        agreement_interval=bounds,
         images=count,
         notes=(complaint,) if complaint else (),
     )

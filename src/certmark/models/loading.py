@@ -11,11 +11,14 @@ from torch import nn
 
 from certmark.data.images import shape_text
 from certmark.devices import choose_device
-from certmark.errors import InputError, reading
+from certmark.errors import InputError, reading, require_at_least
 from certmark.files import PathLike
+from certmark.models.architectures import DENOISER
 from certmark.models.backend import Backend, FunctionBackend
 from certmark.models.card import Card
 from certmark.models.classifier import Classifier
+from certmark.models.denoised import behind_denoiser, on_device
+from certmark.models.meter import Meter
 from certmark.models.module import ModuleBackend
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Spec
@@ -30,7 +33,7 @@ _FORMS = "a certmark .safetensors file, an .onnx file, or file.py:factory with -
 
 
 def load_model(
-    model: ModelSource,
+    model: ModelLike,
     *,
     weights: PathLike | None = None,
     input_shape: Sequence[int] | None = None,
@@ -43,6 +46,7 @@ def load_model(
     classes: PathLike | Sequence[str] | None = None,
     threshold: float | None = None,
     name: str | None = None,
+    base: "ModelLike | None" = None,
 ) -> Classifier:
     """Open a model and say what it does not say of itself. Every job accepts the result.
 
@@ -50,8 +54,13 @@ def load_model(
     Giving `input_shape` resizes images to it.
     `classes` are the names in output order, or a file with one on each line. `name` is your word
     that a function is the same one as last time, which lets an interrupted job resume with it.
+
+    A denoiser's file needs the `base` model that it goes in front of, which the rest then describe.
     """
-    opened = _open(model, None if weights is None else Path(weights))
+    described = model if base is None else base
+    opened = _open(described, None if weights is None else Path(weights))
+    if opened.card and opened.card.architecture == DENOISER and base is None:
+        raise InputError(f"{model} is a denoiser; give the model behind it as --base MODEL")
     backend, card = opened.backend, opened.card
     said = {
         "input_shape": input_shape,
@@ -64,7 +73,7 @@ def load_model(
         "class_names": _class_names(classes),
         "threshold": threshold,
     }
-    spec = (card.spec if card else Spec()).updated(said)
+    spec = opened.spec.updated(said)
     declared = card.spec.input_shape if card else None
     if isinstance(backend, OnnxBackend):
         found_shape, found_layout = backend.declared(spec.layout)
@@ -78,26 +87,29 @@ def load_model(
     spec = spec.updated({"input_shape": declared})
     file_of_names = classes if isinstance(classes, str | os.PathLike) else None
     options = said | {"weights": weights, "class_names": None, "classes": file_of_names}
-    return replace(
+    loaded = replace(
         opened,
         spec=spec,
         name=name or opened.name,
-        arguments=_arguments(model, options),
-        resize=input_shape is not None,
+        arguments=_arguments(described, options),
+        resize=opened.resize or input_shape is not None,
     )
+    return loaded if base is None else behind_denoiser(_open(model, None), loaded)
 
 
-def as_classifier(model: ModelLike, device: str) -> Classifier:
-    """A job's own handle on the model, with its own count of queries."""
+def as_classifier(
+    model: ModelLike, device: str, *, base: ModelLike | None = None, queries: int | None = None
+) -> Classifier:
+    """A job's own handle on the model, with its own count of queries, and any budget for them."""
     where = choose_device(device)
-    classifier = model if isinstance(model, Classifier) else load_model(model)
-    backend = classifier.backend
-    if isinstance(backend, ModuleBackend):
-        backend = replace(backend.on(where))  # hashed afresh: the user may have trained it since
-    return replace(classifier, backend=backend, queries=0, reading=None)
+    require_at_least("--queries", queries, 1)
+    loaded = isinstance(model, Classifier) and base is None
+    classifier = _open(model, None) if loaded else load_model(model, base=base)
+    backend = on_device(classifier.backend, where)
+    return replace(classifier, backend=backend, meter=Meter(queries), reading=None)
 
 
-def _arguments(model: ModelSource, options: dict[str, Any]) -> tuple[str, ...]:
+def _arguments(model: ModelLike, options: dict[str, Any]) -> tuple[str, ...]:
     words = [os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"]
     for name, value in options.items():
         if value is not None:
@@ -106,13 +118,17 @@ def _arguments(model: ModelSource, options: dict[str, Any]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _open(model: ModelSource, weights: Path | None) -> Classifier:
+def _open(model: ModelLike, weights: Path | None) -> Classifier:
+    if isinstance(model, Classifier) and weights is None:
+        return model
     if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
         built, origin = build_from_code(os.fspath(model))
         if isinstance(built, nn.Module):
             card = load_weights(built, weights) if weights else None
             files = (weights,) if weights else ()
-            return Classifier(ModuleBackend.of(built, origin), card=card, files=files)
+            return Classifier(
+                ModuleBackend.of(built, origin), card.spec if card else Spec(), card, files
+            )
         if weights is None:
             return Classifier(FunctionBackend(built), name=f"built by the source {origin[:16]}")
     if weights is not None:
@@ -121,7 +137,7 @@ def _open(model: ModelSource, weights: Path | None) -> Classifier:
         return Classifier(ModuleBackend.of(model))
     if isinstance(model, str | os.PathLike):
         backend, card = _read(Path(model))
-        return Classifier(backend, card=card, files=(Path(model),))
+        return Classifier(backend, card.spec if card else Spec(), card, (Path(model),))
     if not callable(model):
         raise InputError(f"a model is a path, a module or a function, not {type(model).__name__}")
     return Classifier(FunctionBackend(model))

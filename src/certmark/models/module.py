@@ -16,7 +16,7 @@ from torch import nn
 
 from certmark.data.images import Batch
 from certmark.devices import full_precision
-from certmark.models.backend import main_output, to_numpy
+from certmark.models.backend import to_numpy
 from certmark.randomness import digest
 
 
@@ -106,7 +106,7 @@ class ModuleBackend:
 
     def forward(self, inputs: torch.Tensor) -> Any:
         with torch.no_grad(), evaluating(self.module), full_precision(self.device):
-            return main_output(self.module(inputs.to(self.dtype)))
+            return self.module(inputs.to(self.dtype))
 
     def run(self, batch: Batch) -> NDArray[Any]:
         try:
@@ -114,5 +114,6 @@ class ModuleBackend:
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise
-        halves = np.array_split(batch, 2)
-        return np.concatenate([self.run(half).reshape(len(half), -1) for half in halves])
+        halves = [(len(half), self.run(half)) for half in np.array_split(batch, 2)]
+        # A model may squeeze away a batch of one.
+        return np.concatenate([out if out.shape[:1] == (n,) else out[None] for n, out in halves])

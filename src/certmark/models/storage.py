@@ -16,7 +16,7 @@ from torch import nn
 
 from certmark.errors import InputError, RunError, one_line, reading, require_known_version
 from certmark.files import KEY_ENTRY, write_atomically
-from certmark.models.architectures import build
+from certmark.models.architectures import DENOISER, Denoiser, build
 from certmark.models.backend import Backend
 from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, Card
 from certmark.models.classifier import Classifier
@@ -40,9 +40,13 @@ def read_model_file(path: Path) -> tuple[Backend, Card]:
             )
         if card.architecture is None:
             return OnnxBackend(base64.b64decode(metadata[GRAPH_ENTRY])), card
-        assert card.spec.input_shape is not None and card.classes is not None
+        shape = card.spec.input_shape
+        assert shape is not None
         with torch.device("meta"):  # a damaged card must not decide how much memory is taken
-            network = build(card.architecture, card.spec.input_shape, card.classes)
+            if card.architecture == DENOISER:
+                network: nn.Module = Denoiser(shape[0])
+            else:
+                network = build(card.architecture, shape, card.classes or 0)
         network.load_state_dict(tensors, assign=True)
         return ModuleBackend.of(network.eval()), card
 

@@ -23,11 +23,12 @@ _PIECES = 256
 def custom_noise(
     density: Callable[[Reals], ArrayLike], sampler: Callable[[np.random.Generator, int], ArrayLike]
 ) -> Additive:
-    """Noise for `harden`, `certify`, `predict` and `radius`, from a symmetric density for one pixel.
+    """A noise that every job accepts, from a symmetric density for one pixel.
 
     `density(values)` need not be normalised. `sampler(generator, count)` draws from it. Both are on
     pixels from 0 to 1, and are checked against each other. The noise that is then drawn and proved
-    is a close table of the density, so no flaw in either can make a certificate false.
+    is a table of the density, so no flaw in either can make a certificate false. Radii hold for
+    that table, which softens hard edges, and not for your own sampler.
     """
     draws = np.sort(np.asarray(sampler(np.random.default_rng(0), _DRAWS), np.float64).ravel())
     if len(draws) != _DRAWS or not np.isfinite(draws).all():
@@ -66,6 +67,10 @@ def _heights(density: Callable[[Reals], ArrayLike], distances: Reals) -> Reals:
         raise InputError("the density must take an array of values, and return one for each")
     if not np.isfinite(right[0]):  # a pole at 0, which may still integrate
         right[0], left[0] = right[1], left[1]
+    # A formula may overflow far out, where the density has long been nothing.
+    faded = right < math.exp(-_FLOOR) * np.fmax.accumulate(right)
+    overflowed = np.maximum.accumulate(faded) & ~(np.isfinite(right) & np.isfinite(left))
+    right[overflowed] = left[overflowed] = 0
     if not (np.isfinite(right) & (right >= 0)).all():
         raise InputError("the density must be finite and not negative, apart from a pole at 0")
     if not np.allclose(left, right, rtol=1e-6, atol=1e-12 * right.max()):

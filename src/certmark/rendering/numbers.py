@@ -12,6 +12,10 @@ def share_text(share: float) -> str:
     return f"{math.floor(round(share * 1000, 9)) / 10:.1f}%"
 
 
+def share_with_interval(share: float, interval: tuple[float, float]) -> str:
+    return f"{share:.1%} ({share_text(interval[0])} to {math.ceil(interval[1] * 1000) / 1000:.1%})"
+
+
 def p_value_text(log10_p: float) -> str:
     exponent = math.floor(log10_p)
     value = Decimal(10 ** (log10_p - exponent)).scaleb(exponent)

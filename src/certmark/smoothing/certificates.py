@@ -29,6 +29,8 @@ class Run(Record):
     radii: tuple[float, ...] | None
     most_draws: int
     alpha: float
+    zeta: float
+    iota: float
     rule: str
     """A hash of the looks and their error rates."""
     secret: str
@@ -52,6 +54,7 @@ class Run(Record):
             "set of radii": self.radii == other.radii,
             "limit on draws": self.most_draws == other.most_draws,
             "alpha": self.alpha == other.alpha,
+            "zeta or iota": (self.zeta, self.iota) == (other.zeta, other.iota),
             "stopping rule": self.rule == other.rule,
             "seed": self.secret == other.secret,
         }

@@ -8,16 +8,19 @@ from certmark.data.images import Batch, Images, image_digest
 from certmark.data.loading import FOR_TESTING, DataLike
 from certmark.errors import InputError, RunError, require_at_least, require_error_rate
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy, checked_predictions
+from certmark.models.accuracy import accuracy, check_labels
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.noise import Noise, sampler_for
 from certmark.progress import log, progress
 from certmark.randomness import new_secret
-from certmark.smoothing.certificates import Certificate, CertificateFile, Run
+from certmark.smoothing.budget import within_budget
+from certmark.smoothing.certificates import Certificate, CertificateFile, Run, read_certificates
+from certmark.smoothing.limits import require_thresholds
 from certmark.smoothing.notes import about_answers, about_images
 from certmark.smoothing.proofs import proof_for, telling_radii
 from certmark.smoothing.sharing import share_out
 from certmark.smoothing.smoothed import Description, Smoothed, noise_for
+from certmark.stats.thresholds import with_thresholds
 from certmark.team import current_team
 
 
@@ -37,6 +40,8 @@ class CertifyResult:
     abstained: int
     draws: int
     """Over all the images."""
+    queries: int | None
+    """All the images that this run sent, if it had a budget."""
     clean_accuracy: float | None
     """Of the model itself, without noise."""
     norm: str
@@ -61,6 +66,10 @@ def certify(
     alpha: float = 0.001,
     limit: int | None = None,
     split: str | None = None,
+    base: ModelLike | None = None,
+    queries: int | None = None,
+    zeta: float = 1,
+    iota: float = 0,
     precision: str | None = None,
     seed: int | None = None,
     device: str = "auto",
@@ -70,22 +79,37 @@ def certify(
     `draws` is the most spent on one image. With `radii`, an image stops once they are settled,
     and its own radius may be far below what more draws would show; without, once more draws would
     add little. If `out` holds part of the same run, the run goes on from there.
+
+    `model` may be a denoiser for `base`. `queries` limits the images sent, over all attempts at
+    `out`, and lowers `draws` to fit. `zeta` and `iota` are Li et al.'s thresholds for abstaining.
     """
     require_error_rate(alpha)
+    require_thresholds(zeta, iota)
     require_at_least("--limit", limit, 1)
     asked = tuple(sorted(set(map(float, radii)))) if radii is not None and len(radii) else None
     for radius in asked or ():
         require_at_least("a radius", radius, 0)
-    base, team = as_classifier(model, device), current_team()
-    sampler = sampler_for(noise_for(base, noise))
-    source = base.open_data(data)
+    classifier, team = as_classifier(model, device, base=base, queries=queries), current_team()
+    if queries is not None and team.size > 1:
+        raise InputError("ranks cannot share one budget; run --queries without torchrun")
+    sampler = sampler_for(noise_for(classifier, noise))
+    source = classifier.open_data(data)
     everything = source.load(split, FOR_TESTING)
     images = everything.subset(slice(limit))
-    path = None if out is None else check_output(out, inputs=[source.path, *base.files])
-    proof = proof_for(sampler, norm, images.dimension, asked or (), draws, alpha)
+    path = None if out is None else check_output(out, inputs=[source.path, *classifier.files])
+    journal = path and queries and path.with_name(path.name + ".queries")
+    if path and journal and path.exists() and path.stat().st_size:
+        classifier.meter.resume(journal)
+        draws = min(draws, read_certificates(path)[0].most_draws)  # a raised budget is the same run
+    draws, proof = within_budget(
+        classifier,
+        len(images),
+        draws,
+        lambda draws: proof_for(sampler, norm, images.dimension, asked or (), draws, alpha),
+    )
     fingerprint = images.fingerprint  # reads every image, so a damaged one is found at once
-    smoothed = Smoothed(base, sampler, images.shape, precision)
-    clean = checked_predictions(smoothed.classifier, images)
+    smoothed = Smoothed(classifier, sampler, images.shape, precision)
+    check_labels(smoothed.classifier, images)
 
     run = Run(
         classifier=smoothed.description,
@@ -93,6 +117,8 @@ def certify(
         radii=asked,
         most_draws=draws,
         alpha=proof.alpha,
+        zeta=zeta,
+        iota=iota,
         rule=proof.fingerprint,
         canary_scores=smoothed.canary_scores,
         secret=team.from_leader(lambda: new_secret("noise", seed)).hex(),
@@ -100,9 +126,13 @@ def certify(
     team.require_same("model, data and options", (run.tag, fingerprint))
     file = team.from_leader(lambda: _begin(path, run, everything, any_secret=seed is None))
     secret, tag, files = bytes.fromhex(file.run.secret), file.run.tag, images.files
+    if journal:
+        classifier.meter.record_in(journal)
+    clean = smoothed.classifier.labels(images)
 
     def work(indices: Iterable[int]) -> Iterator[Certificate]:
-        jobs = ((i, _unchanged(images, i), proof.sample(_label(images, i))) for i in indices)
+        rules = ((i, with_thresholds(proof.sample(_label(images, i)), zeta, iota)) for i in indices)
+        jobs = ((index, _unchanged(images, index), rule) for index, rule in rules)
         for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws):
             radius, bound = proof.radius(verdict)
             yield Certificate(
@@ -124,6 +154,7 @@ def certify(
             file.add(row)
             advance(1)
     team.from_leader(file.rewrite)
+    classifier.meter.settle()
     rows = team.from_leader(lambda: tuple(file.rows[index] for index in range(len(images))))
 
     shown = asked or telling_radii(sampler.noise, norm, images.dimension)
@@ -138,6 +169,7 @@ def certify(
         images=len(rows),
         abstained=sum(row.prediction is None for row in rows),
         draws=sum(row.draws for row in rows),
+        queries=queries and classifier.queries,
         clean_accuracy=clean_accuracy,
         norm=run.norm,
         alpha=proof.alpha,

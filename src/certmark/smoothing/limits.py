@@ -8,6 +8,12 @@ from certmark.errors import InputError
 MOST_DRAWS = 10**9
 
 
+class TooFewDraws(InputError):
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
 def require_enough_draws(draws: int, enough: Callable[[int], bool], goal: str) -> None:
     if draws > MOST_DRAWS:
         raise InputError(f"--draws is at most {MOST_DRAWS}, not {draws}")
@@ -16,4 +22,11 @@ def require_enough_draws(draws: int, enough: Callable[[int], bool], goal: str) -
     if not enough(MOST_DRAWS):
         raise InputError(f"{goal} is out of reach at any number of draws; it needs stronger noise")
     needed = bisect_left(range(MOST_DRAWS), True, lo=max(2, draws), key=enough)
-    raise InputError(f"{goal} needs --draws {needed} or more, even if all agree; got {draws}")
+    raise TooFewDraws(
+        f"{goal} needs --draws {needed} or more, even if all agree; got {draws}", needed
+    )
+
+
+def require_thresholds(zeta: float, iota: float) -> None:
+    if not (0 <= zeta <= 1 and 0 <= iota < 1):
+        raise InputError(f"--zeta is from 0 to 1, and --iota from 0 to below 1; got {zeta}, {iota}")

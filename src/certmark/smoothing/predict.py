@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certmark.data.labels import MOST_CLASSES
 from certmark.data.loading import FOR_TESTING, DataLike
 from certmark.errors import require_at_least, require_error_rate
 from certmark.models.accuracy import accuracy, checked_predictions
@@ -13,12 +12,14 @@ from certmark.noise import Noise, Sampler, sampler_for
 from certmark.noise.grid import GridSampler
 from certmark.progress import progress
 from certmark.randomness import new_secret
-from certmark.smoothing.limits import require_enough_draws
+from certmark.smoothing.budget import within_budget
+from certmark.smoothing.limits import require_enough_draws, require_thresholds
 from certmark.smoothing.notes import about_answers, about_images
 from certmark.smoothing.proofs import counting_rule
 from certmark.smoothing.smoothed import Description, Smoothed, noise_for
 from certmark.stats.counting import CountRule
 from certmark.stats.stopping import PredictRule
+from certmark.stats.thresholds import with_thresholds
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class PredictResult:
     accuracy: float | None
     abstained: int
     draws: int
+    queries: int | None
     alpha: float
     classifier: Description
     notes: tuple[str, ...]
@@ -43,26 +45,35 @@ def predict(
     alpha: float = 0.001,
     limit: int | None = None,
     split: str | None = None,
+    base: ModelLike | None = None,
+    queries: int | None = None,
+    zeta: float = 1,
+    iota: float = 0,
     precision: str | None = None,
     seed: int | None = None,
     device: str = "auto",
 ) -> PredictResult:
     """Each image's class under the classifier that `certify` is about, or None to abstain.
 
-    The chance of naming any other class is at most `alpha`.
+    The chance of naming any other class is at most `alpha`. See `certify` for the rest.
     """
     require_error_rate(alpha)
+    require_thresholds(zeta, iota)
     require_at_least("--limit", limit, 1)
-    base = as_classifier(model, device)
-    sampler = sampler_for(noise_for(base, noise))
-    everything = base.open_data(data).load(split, FOR_TESTING)
+    classifier = as_classifier(model, device, base=base, queries=queries)
+    sampler = sampler_for(noise_for(classifier, noise))
+    everything = classifier.open_data(data).load(split, FOR_TESTING)
     images = everything.subset(slice(limit))
-    smoothed = Smoothed(base, sampler, images.shape, precision)
-    rule = _rule(sampler, smoothed.classifier.classes, images.dimension, draws, alpha)
+    draws, rule = within_budget(
+        classifier, len(images), draws, lambda draws: _rule(sampler, images.dimension, draws, alpha)
+    )
+    smoothed = Smoothed(classifier, sampler, images.shape, precision)
     clean = checked_predictions(smoothed.classifier, images)
 
     pixels = (image for block in images.blocks() for image in block)
-    jobs = ((index, image, rule.sample()) for index, image in enumerate(pixels))
+    jobs = (
+        (i, image, with_thresholds(rule.sample(), zeta, iota)) for i, image in enumerate(pixels)
+    )
     predictions: list[int | None] = [None] * len(images)
     spent = 0
     with progress("Predicting", len(images)) as advance:
@@ -76,6 +87,7 @@ def predict(
         accuracy=None if images.labels is None else accuracy(np.array(predictions), images.labels),
         abstained=predictions.count(None),
         draws=spent,
+        queries=queries and classifier.queries,
         alpha=0.0 if isinstance(rule, CountRule) else alpha,
         classifier=smoothed.description,
         notes=(
@@ -86,13 +98,11 @@ def predict(
     )
 
 
-def _rule(
-    sampler: Sampler, classes: int | None, dimension: int, draws: int, alpha: float
-) -> PredictRule | CountRule:
+def _rule(sampler: Sampler, dimension: int, draws: int, alpha: float) -> PredictRule | CountRule:
     if not isinstance(sampler, GridSampler):
         return counting_rule(sampler.noise, draws)
-    tie = min(1.0, 0.5 + 2 * (classes or MOST_CLASSES) * sampler.error(dimension))
+    error = sampler.error(dimension)
     require_enough_draws(
-        draws, lambda n: PredictRule(n, alpha, tie).can_succeed(), f"an answer at α = {alpha:g}"
+        draws, lambda n: PredictRule(n, alpha, error).can_succeed(), f"an answer at α = {alpha:g}"
     )
-    return PredictRule(draws, alpha, tie)
+    return PredictRule(draws, alpha, error)

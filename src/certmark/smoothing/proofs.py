@@ -9,7 +9,7 @@ from certmark.errors import InputError, require_at_least
 from certmark.noise import Noise, Sampler
 from certmark.noise.grid import PIXEL_ERROR, GridSampler
 from certmark.noise.splitting import Splitting
-from certmark.smoothing.limits import require_enough_draws
+from certmark.smoothing.limits import TooFewDraws, require_enough_draws
 from certmark.stats.counting import CountRule, lattice_radius
 from certmark.stats.radii import MOST_PIXELS, Radius
 from certmark.stats.stopping import CertifyRule, Sampling, Verdict
@@ -66,7 +66,8 @@ def proof_for(
 
 def counting_rule(noise: Splitting, draws: int) -> CountRule:
     if draws < noise.passes:
-        raise InputError(f"{noise} takes {noise.passes} passes; give --draws {noise.passes}")
+        message = f"{noise} takes {noise.passes} passes; give --draws {noise.passes}"
+        raise TooFewDraws(message, noise.passes)
     return CountRule(noise.passes)
 
 

@@ -69,14 +69,16 @@ def _search(
         return 0.0, None
     if not _SEARCHABLE[0] <= p <= _SEARCHABLE[1]:
         raise InputError(
-            f"--search needs --p from {_SEARCHABLE[0]} to {_SEARCHABLE[1]}: beyond, its Monte Carlo "
-            "error would swamp the result"
+            f"--search needs --p from {_SEARCHABLE[0]} to {_SEARCHABLE[1]}: beyond, its "
+            "Monte Carlo error would swamp the result"
         )
     found = search_directions(noise.density, norm, dim, p, derive_seed(new_secret("search", seed)))
     return noise.sigma * found.radius, found.direction
 
 
 def _notes(noise: Noise, norm: float, dim: int, p: float, certified: float) -> Iterator[str]:
+    if noise.table is not None:
+        yield "this holds for certmark's table of your density, so draw the noise with certmark"
     if p <= 0.5:
         yield "the true radius is zero: a class with no majority need not be the top one"
     elif isinstance(noise, Splitting):

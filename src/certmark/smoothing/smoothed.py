@@ -12,6 +12,7 @@ from certmark.errors import InputError, RunError
 from certmark.models.canaries import agree, canaries, finite
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
+from certmark.models.denoised import DenoisedBackend
 from certmark.models.module import ModuleBackend
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Record, Spec
@@ -22,9 +23,20 @@ from certmark.smoothing.voters import DeviceVoter, HostVoter, Voter
 from certmark.stats.stopping import Verdict
 from certmark.stats.tabulated import Tabulated
 
+QUERIES_AT_START = 116
+QUERIES_PER_VERDICT = 8
+"""Canaries that are sent before the first image, and again after each."""
+
 _PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _PIXELS_WORTH_TUNING = 2**32
+
+
+class Base(Record):
+    """The model behind a denoiser."""
+
+    sha256: str | None
+    spec: Spec
 
 
 class Description(Record):
@@ -39,6 +51,7 @@ class Description(Record):
     noise_table: Tabulated | None
     pixels: str
     substitute_for: str | None
+    base: Base | None
 
     @property
     def tolerance(self) -> float:
@@ -67,6 +80,7 @@ class Smoothed:
         self._expected = self.classifier.raw(self._canaries)
 
         backend, card = self.classifier.backend, base.card
+        behind = backend.base if isinstance(backend, DenoisedBackend) else None
         self.description = Description(
             sha256=backend.sha256,
             name=base.name,
@@ -77,11 +91,16 @@ class Smoothed:
             noise_table=sampler.noise.table,
             pixels=sampler.pixels,
             substitute_for=card.substitute_for if card else None,
+            base=Base(sha256=behind.backend.sha256, spec=behind.spec) if behind else None,
         )
         self._check_each_answer_is_its_own()
         if self.description.substitute_for:
             self.notes.append(
                 "these answers are the smoothed substitute's, and say nothing about the black box"
+            )
+        if behind and card and card.denoiser_for not in ("unknown", behind.backend.sha256):
+            self.notes.append(
+                "the denoiser was trained for another model, so less may be certified"
             )
 
     @property
@@ -102,7 +121,7 @@ class Smoothed:
         backend = base.backend
         if not isinstance(backend, ModuleBackend) or backend.device.type != "cpu":
             return base
-        if backend.dtype != torch.float32:
+        if backend.dtype != torch.float32 or base.meter.budget is not None:
             return base
         try:
             return base.with_backend(to_onnx(base, self._shape))
@@ -113,17 +132,21 @@ class Smoothed:
     def _voter(self, most_draws: int) -> Voter:
         classifier, backend = self.classifier, self.classifier.backend
         gives_scores = classifier.reading is not None and classifier.reading.outputs != "labels"
-        if isinstance(backend, ModuleBackend) and backend.device.type == "cuda" and gives_scores:
+        free = classifier.meter.budget is None
+        on_cuda = isinstance(backend, ModuleBackend) and backend.device.type == "cuda"
+        if on_cuda and gives_scores and free:
             return DeviceVoter(classifier, self._sampler, self._shape)
         dimension = int(np.prod(self._shape))
         voter = HostVoter(classifier, self._sampler, self._shape, classifier.batch_size(dimension))
         # Anything but a graph might be charged for by the query.
-        if isinstance(backend, OnnxBackend) and most_draws * dimension >= _PIXELS_WORTH_TUNING:
+        long_run = most_draws * dimension >= _PIXELS_WORTH_TUNING
+        if isinstance(backend, OnnxBackend) and free and long_run:
             return fastest(voter)
         return voter
 
     def _check_each_answer_is_its_own(self) -> None:
         backend = self.classifier.backend
+        backend = backend.base.backend if isinstance(backend, DenoisedBackend) else backend
         if isinstance(backend, OnnxBackend) and backend.operators & _DYNAMIC_QUANTISATION:
             raise InputError(
                 "dynamic quantisation makes each answer depend on the rest of its batch, which "

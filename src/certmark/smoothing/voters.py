@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from certmark.data.images import Shape
 from certmark.devices import fastest_format
 from certmark.errors import RunError
+from certmark.models.backend import main_output
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 from certmark.noise import Sampler
@@ -146,7 +147,7 @@ class DeviceVoter:
     def _labels(self, noisy: torch.Tensor) -> torch.Tensor:
         """One more than the last class marks an answer that cannot be read."""
         inputs = self._spec.prepare(noisy).clone(memory_format=self._format)
-        scores = self._backend.forward(inputs)
+        scores = main_output(self._backend.forward(inputs))
         if scores.numel() != len(noisy) * self._reading.width:
             raise RunError(f"the model was sent {len(noisy)} images and answered {scores.shape}")
         table = scores.reshape(len(noisy), -1)

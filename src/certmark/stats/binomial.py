@@ -23,3 +23,9 @@ def upper_tail(votes: int, draws: int, probability: float) -> float:
     if votes == 0:
         return 1.0
     return min(1.0, float(betainc(votes, draws - votes + 1, probability)) * (1 + 1e-9))
+
+
+def interval(successes: int, trials: int, alpha: float = 0.05) -> tuple[float, float]:
+    """Clopper and Pearson's two-sided interval."""
+    low, high = (lower_bound(each, trials, alpha / 2) for each in (successes, trials - successes))
+    return low, 1 - high

@@ -1,4 +1,4 @@
-"""What the votes of all the passes of splitting noise prove. Nothing is random, so there is no α."""
+"""What all the passes of splitting noise prove. Nothing is random, so there is no α."""
 
 import math
 from dataclasses import dataclass

@@ -153,13 +153,15 @@ def _votes_to_show(probability: float, draws: int, alpha: float) -> int:
 class PredictRule:
     """Names the most probable class, or abstains. Names another with chance at most `alpha`.
 
-    `tie` is the most that a class which is not the top one can get of the votes that go to it or
-    to the top one: one half, plus the sampler's error.
+    `sampler_error` is the total variation between the noise drawn and the ideal.
     """
 
-    def __init__(self, draws: int, alpha: float, tie: float = 0.5) -> None:
+    def __init__(self, draws: int, alpha: float, sampler_error: float = 0.0) -> None:
         self._selection = selection_draws(draws)
-        self._tie = tie
+        # A class that is not the top one either gets under `rare` of all the votes, or at most
+        # `tie` of those that go to it or to the top one. An answer must refute both.
+        self._rare = math.sqrt(sampler_error)
+        self._tie = tie = min(1.0, 0.5 + self._rare)
         self._looks = look_schedule(draws - self._selection, growth=2)
         self._alphas = share_alpha(alpha, self._looks, tie)
 
@@ -173,6 +175,7 @@ class PredictRule:
             votes.update((yield draws - drawn))
             drawn = draws
             contested = votes[candidate] + _best_rival(votes, candidate)
-            if alpha > 0 and upper_tail(votes[candidate], contested, self._tie) <= alpha:
+            nulls = (contested, self._tie), (drawn, self._rare)
+            if alpha > 0 and max(upper_tail(votes[candidate], *each) for each in nulls) <= alpha:
                 return Verdict(candidate, 0.0, selection + drawn)
         return Verdict(None, 0.0, selection + drawn)

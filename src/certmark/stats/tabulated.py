@@ -1,4 +1,4 @@
-"""A density given by a table. It is exactly what is drawn, and exactly what the proofs are about."""
+"""A density given by a table. It is exactly what is drawn, and what the proofs are about."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,8 +66,10 @@ class Tabulated(Density):
         width = (np.append(0.5, beyond)[piece] - tail) / height  # if the piece were flat
         with np.errstate(all="ignore"):
             inside = np.where(slope == 0, width, np.log1p(slope * width) / slope)
-            outside = np.log(-slope * tail / height) / slope
-        found = starts[piece] + np.where(piece == len(starts) - 1, outside, inside)
+            # Far down a falling piece that cancels, so the height is found from the piece's end.
+            end = np.exp(np.append(heights[1:], -np.inf))[piece]
+            from_end = np.log((end - slope * (tail - beyond[piece])) / height) / slope
+        found = starts[piece] + np.where(slope * width < -0.5, from_end, inside)
         return np.asarray(np.fmin(found, np.append(starts[1:], np.inf)[piece]).clip(min=0))
 
     @cached_property

@@ -17,11 +17,12 @@ from certmark.progress import log, progress
 from certmark.randomness import derive_seed, new_secret
 from certmark.team import Team, current_team
 from certmark.training.checkpoint import Checkpoint
-from certmark.training.trainable import Trainable
+from certmark.training.trainable import Learner
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
-Objective = Callable[[Forward, Indices], torch.Tensor]
-"""The loss on some rows. It calls the network once, and draws from PyTorch's own generator."""
+Objective = Callable[[Forward, Indices, float], torch.Tensor]
+"""The loss on some rows, at a share of the way through. It calls the network once, and draws from
+PyTorch's own generator."""
 
 SECONDS_BETWEEN_CHECKPOINTS = 15.0
 _WARM_UP = 0.1
@@ -56,7 +57,7 @@ def steps_for(epochs: int, images: int, batch_size: int) -> int:
 
 
 def fit(
-    network: Trainable,
+    network: Learner,
     objective: Objective,
     rows: Indices,
     schedule: Schedule,
@@ -89,9 +90,8 @@ def fit(
         for step in range(start, schedule.steps):
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * schedule.rate_share(step)
-            loss = gradients.compute(
-                _share(next(batches), team), derive_seed(secret, "step", step, team.rank)
-            )
+            step_seed = derive_seed(secret, "step", step, team.rank)
+            loss = gradients.compute(_share(next(batches), team), step_seed, step / schedule.steps)
             optimizer.step()
             advance(1)
             if (
@@ -111,7 +111,7 @@ def fit(
 class _Gradients:
     """One step's gradients. When memory runs out, this and later batches are taken in pieces."""
 
-    def __init__(self, network: Trainable, objective: Objective, team: Team, pieces: int) -> None:
+    def __init__(self, network: Learner, objective: Objective, team: Team, pieces: int) -> None:
         self._objective, self._alone, self._pieces = objective, team.size == 1, pieces
         self._network = (
             network
@@ -125,7 +125,7 @@ class _Gradients:
             *(torch.cuda.default_generators[each.index] for each in self.cuda),
         ]
 
-    def compute(self, rows: Indices, seed: int) -> torch.Tensor:
+    def compute(self, rows: Indices, seed: int, share_done: float) -> torch.Tensor:
         """Leaves the gradients on the parameters, and returns the loss."""
         while True:
             for generator in self._generators:
@@ -134,7 +134,8 @@ class _Gradients:
                 parameter.grad = None
             try:
                 for piece in np.array_split(rows, min(self._pieces, len(rows))):
-                    loss = self._objective(self._network, piece) * (len(piece) / len(rows))
+                    loss = self._objective(self._network, piece, share_done)
+                    loss = loss * (len(piece) / len(rows))
                     loss.backward()
                 return loss
             except torch.OutOfMemoryError:
@@ -150,7 +151,7 @@ def _share(batch: Indices, team: Team) -> Indices:
     return batch.take(range(team.rank * size, (team.rank + 1) * size), mode="wrap")
 
 
-def _optimizer(network: Trainable, schedule: Schedule) -> torch.optim.AdamW:
+def _optimizer(network: Learner, schedule: Schedule) -> torch.optim.AdamW:
     # Sizes are rounded to powers of two, since each group costs the optimizer a call of its own.
     alike = defaultdict(list)
     for tensor in network.parameters():

@@ -1,6 +1,6 @@
 """Teaching a network the labels, or another model's answers, with or without noise."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,57 +9,19 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Indices
 from certmark.devices import choose_device
-from certmark.errors import require_at_least
 from certmark.models.accuracy import accuracy
 from certmark.models.architectures import build_for
 from certmark.models.card import Card
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 from certmark.models.spec import Spec
-from certmark.noise import Noise, parse_noise, sampler_for
+from certmark.noise import Noise, sampler_for
 from certmark.randomness import derive_seed, new_secret
 from certmark.team import current_team
-from certmark.training.augment import shift_and_mirror
 from certmark.training.checkpoint import Checkpoint
-from certmark.training.loop import Forward, Schedule, checked_rate, fit, steps_for
+from certmark.training.course import Course
+from certmark.training.loop import Forward, fit
 from certmark.training.trainable import Trainable
-
-_BATCH_SIZE = 64
-_WEIGHT_DECAY = 0.01
-_FEWEST_STEPS = 1000
-_RATE_FROM_SCRATCH = 0.05
-_RATE_FROM_WEIGHTS = 0.02
-
-
-@dataclass(frozen=True)
-class Course:
-    """How a network is taught."""
-
-    epochs: int | None
-    """None: `usual_epochs`, or more if the images are so few that it would learn little."""
-    rate: float
-    noise: Noise | None
-    mirror: bool
-    usual_epochs: int = 10
-
-    @staticmethod
-    def of(
-        epochs: int | None,
-        rate: float | None,
-        noise: str | Noise | None,
-        mirror: bool,
-        *,
-        from_scratch: bool,
-    ) -> "Course":
-        require_at_least("--epochs", epochs, 1)
-        rate = checked_rate(rate, _RATE_FROM_SCRATCH if from_scratch else _RATE_FROM_WEIGHTS)
-        return Course(epochs, rate, parse_noise(noise) if noise else None, mirror)
-
-    def schedule(self, images: int) -> Schedule:
-        steps = steps_for(self.epochs or self.usual_epochs, images, _BATCH_SIZE)
-        if self.epochs is None:
-            steps = max(steps, _FEWEST_STEPS)
-        return Schedule(steps, _BATCH_SIZE, self.rate, _WEIGHT_DECAY)
 
 
 def new_classifier(
@@ -94,13 +56,9 @@ def teach(
     network = Trainable(pupil, images)
     targets = torch.from_numpy(images.required_labels("training") if logits is None else logits)
 
-    def objective(forward: Forward, batch: Indices) -> torch.Tensor:
-        inputs = shift_and_mirror(network.tensor(images.batch(batch)), mirror=course.mirror)
-        outputs = forward(course.noise.perturb(inputs) if course.noise else inputs)
-        wanted = targets[batch].to(network.device)
-        if logits is None:
-            return functional.cross_entropy(outputs, wanted)
-        return imitation_loss(outputs, wanted, 2 if course.noise else 4)
+    def objective(forward: Forward, batch: Indices, progress: float) -> torch.Tensor:
+        _, inputs = course.inputs(network.tensor(images.batch(batch)))
+        return course.loss(forward(inputs), targets[batch].to(network.device), progress)
 
     rows = np.arange(len(images)) if rows is None else rows
     schedule = course.schedule(len(images))

@@ -21,7 +21,8 @@ from certmark.models.storage import OWN_SUFFIXES, save_model
 from certmark.noise import Noise
 from certmark.team import current_team
 from certmark.training.checkpoint import Checkpoint
-from certmark.training.supervised import Course, new_classifier, share_right, teach, with_card
+from certmark.training.course import Course
+from certmark.training.supervised import new_classifier, share_right, teach, with_card
 
 _FEWEST_IMAGES = 16
 
@@ -47,6 +48,7 @@ def train(
     epochs: int | None = None,
     rate: float | None = None,
     mirror: bool = False,
+    consistency: float | None = None,
     seed: int | None = None,
     device: str = "auto",
 ) -> TrainResult:
@@ -54,7 +56,9 @@ def train(
 
     `mirror` adds mirror images, which helps with photos and harms with digits or text.
     """
-    course = Course.of(epochs, rate, noise, mirror, from_scratch=isinstance(arch, str))
+    course = Course.of(
+        epochs, rate, noise, mirror, from_scratch=isinstance(arch, str), consistency=consistency
+    )
     if isinstance(arch, str):
         check_architecture(arch)
         shape = Spec().updated({"input_shape": input_shape}).input_shape

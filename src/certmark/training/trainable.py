@@ -24,7 +24,20 @@ def require_module(classifier: Classifier, job: str) -> ModuleBackend:
     return backend
 
 
-class Trainable(nn.Module):
+class Learner(nn.Module):
+    """What the training loop trains."""
+
+    device: torch.device
+
+    def update_statistics(self, update: bool) -> None:
+        """Only normalisation and dropout change mode: the rest may change what the outputs mean."""
+        self.eval()
+        for part in self.modules():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd):
+                part.train(update)
+
+
+class Trainable(Learner):
     """Images from 0 to 1 in, logits out, whatever the module itself takes and gives."""
 
     def __init__(self, classifier: Classifier, images: Images) -> None:
@@ -50,13 +63,6 @@ class Trainable(nn.Module):
         # A copy, because a module may normalise its input in place.
         inputs = self._classifier.spec.prepare(images).clone(memory_format=self._format)
         return self._reading.logits(main_output(self.module(inputs)).reshape(len(images), -1))
-
-    def update_statistics(self, update: bool) -> None:
-        """Only normalisation and dropout change mode: the rest may change what the outputs mean."""
-        self.eval()
-        for part in self.modules():
-            if isinstance(part, nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd):
-                part.train(update)
 
     def result(self, share: float = 1.0) -> Classifier:
         """The user's model, in its own precision, moved `share` of the way to these weights."""

@@ -84,7 +84,7 @@ def embed(
     labels = torch.from_numpy(images.required_labels("mark"))
     perturb = parse_noise(classifier.noise).perturb if classifier.noise else _jitter
 
-    def objective(forward: Forward, rows: Indices) -> torch.Tensor:
+    def objective(forward: Forward, rows: Indices, _: float) -> torch.Tensor:
         count = math.ceil(len(rows) / _OTHERS_PER_PROBE)
         chosen = torch.randint(len(wanted), (count,))
         both = np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])

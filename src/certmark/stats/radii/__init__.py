@@ -1,4 +1,4 @@
-"""From a top-class probability to a radius that is proved, and back. docs/radii.md has the proofs."""
+"""From a top-class probability to a radius, and back. docs/radii.md has the proofs."""
 
 import math
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ class Bound:
     def from_table(name: str, radii: Reals, misses: Reals) -> "Bound":
         """Each of the rising `radii` holds where the chance of a miss is under its `misses`."""
         # A radius also holds wherever a larger one does.
-        limits = np.maximum.accumulate(misses[::-1])
+        limits = np.maximum.accumulate(np.nan_to_num(misses, nan=0)[::-1])
         falling = np.append(radii[::-1], 0)
         return Bound(name, lambda miss: float(falling[np.searchsorted(limits, miss, "right")]))
 

@@ -38,7 +38,8 @@ class Cells:
     def of(density: Density, shift: float, least_shift: float | None = None) -> "Cells":
         """With several peaks, the cells also hold for every shift down to `least_shift`."""
         knots = _knots(density)
-        edges = np.concatenate([knots, knots - shift, density.turning_points(shift)])
+        turns = density.turning_points(shift), density.kinks - shift
+        edges = np.concatenate([knots, knots - shift, *turns])
         edges = np.unique(edges.clip(knots[0], knots[-1]))
         least, most = _loss_range(density, edges, shift)
         moved, moved_error = _masses(density, edges)
@@ -106,7 +107,8 @@ def _knots(density: Density) -> Reals:
     """Evenly spread in normal scores, with more near 0, where a density may have a cusp."""
     scores = np.concatenate([np.linspace(0, 5, _KNOTS)[1:], np.linspace(5, 9.7, _KNOTS // 5)])
     spread = density.distance_for(ndtr(-scores))
-    assert density.tail(spread[-1:])[0] <= OUTSIDE / 2
+    if not density.tail(spread[-1:])[0] <= OUTSIDE / 2:
+        raise ArithmeticError("the noise's far tail cannot be computed")
     central = density.distance_for(0.5 - np.geomspace(1e-9, 0.05, _KNOTS // 5))
     half = np.concatenate([spread, central, density.kinks]).clip(0, spread[-1])
     return np.unique(np.concatenate([-half, [0], half]))

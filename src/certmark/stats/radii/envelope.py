@@ -19,26 +19,27 @@ def shift_grid(density: Density) -> Reals:
 
 
 def worst_sums(powers: Reals, costs: Reals, dimension: int) -> list[float]:
-    """For each shift as the radius, the most that the pixels' costs can add up to.
+    """For each shift as the radius, the most that the pixels' costs add up to on its sphere.
 
     That is `dimension` times their concave envelope, over the powers up to the radius's, at the
-    mean power. Each cost is placed at the smallest power that it stands for.
+    mean power. Each cost holds from the power before it to its own.
     """
-    xs: list[float] = []
-    ys: list[float] = []
-    sums, x = [], 0.0
-    for power, y in zip(powers.tolist(), costs.tolist(), strict=True):
-        while len(xs) > 1 and (
-            (ys[-1] - ys[-2]) / (xs[-1] - xs[-2]) <= (y - ys[-1]) / (x - xs[-1])
-        ):
-            del xs[-1], ys[-1]
-        xs.append(x)
-        ys.append(y)
-        mean, x = power / dimension, power
-        right = bisect_right(xs, mean)
-        if right == len(xs):
-            sums.append(dimension * y)
-        else:
-            share = (mean - xs[right - 1]) / (xs[right] - xs[right - 1])
-            sums.append(dimension * (ys[right - 1] + share * (ys[right] - ys[right - 1])))
+    xs, ys, sums = [0.0], [float(costs[0])], []
+    for power, cost in zip(powers.tolist(), costs.tolist(), strict=True):
+        if cost > ys[-1]:
+            del ys[-1]
+            _extend(xs, ys, xs.pop(), cost)
+        _extend(xs, ys, power, cost)
+        mean = power / dimension
+        right = min(bisect_right(xs, mean), len(xs) - 1)
+        share = (mean - xs[right - 1]) / (xs[right] - xs[right - 1])
+        sums.append(dimension * ((1 - share) * ys[right - 1] + share * ys[right]))
     return sums
+
+
+def _extend(xs: list[float], ys: list[float], x: float, y: float) -> None:
+    """Adds a point to the right of an upper hull."""
+    while len(xs) > 1 and (ys[-1] - ys[-2]) / (xs[-1] - xs[-2]) <= (y - ys[-1]) / (x - xs[-1]):
+        del xs[-1], ys[-1]
+    xs.append(x)
+    ys.append(y)

@@ -31,7 +31,7 @@ class Losses:
 
     @property
     def values(self) -> Reals:
-        return (self.first + np.arange(len(self.masses))) * self.step
+        return np.asarray((self.first + np.arange(len(self.masses))) * self.step, np.float64)
 
     def largest_miss(self) -> float:
         """A set less likely than this for the clean image is less likely than ½ for the moved.

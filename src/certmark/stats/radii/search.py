@@ -70,7 +70,7 @@ class _Boundary:
     precision: float
 
     def groups(self, position: Reals) -> tuple[tuple[int, float], ...]:
-        groups, room = [], self.dimension
+        groups, room = list[tuple[int, float]](), self.dimension
         for power, amount in position.T[np.argsort(-position[1])].tolist():
             size = min(room, round(self.dimension**power))
             if size and (amount > 0 or not groups):

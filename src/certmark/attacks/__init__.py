@@ -1,0 +1,1 @@
+"""Attacks that an owner runs on their own models."""

@@ -1,0 +1,70 @@
+"""`certmark audit-privacy`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import certmark
+from certmark.cli import options
+from certmark.cli.output import run
+from certmark.rendering.numbers import share_with_interval
+
+if TYPE_CHECKING:
+    from certmark.attacks.membership import AuditPrivacyResult, Rate
+
+
+@options.takes_model
+def audit_privacy(
+    model: options.OpenModel,
+    data: options.Data,
+    substitute: Annotated[
+        str | None, Option(metavar="FILE", help="The model's substitute, from `distil`.")
+    ] = None,
+    hardened: Annotated[
+        list[str] | None, Option(metavar="FILE", help="A model from `harden`. May be repeated.")
+    ] = None,
+    noise: Annotated[
+        str | None,
+        Option(
+            "--noise", metavar="NOISE", help="Also smooth the model and substitute as they are."
+        ),
+    ] = None,
+    draws: Annotated[int, Option(metavar="N", help="Votes that a smoothed model shows.")] = 100,
+    limit: Annotated[int, Option(metavar="N", help="Images to take from each split.")] = 4000,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Measure how well answers reveal which images were trained on."""
+    run(
+        lambda: certmark.audit_privacy(
+            model(),
+            data,
+            substitute=substitute,
+            hardened=hardened or (),
+            noise=noise,
+            draws=draws,
+            limit=limit,
+            seed=seed,
+            device=device,
+        ),
+        _describe,
+        as_json,
+    )
+
+
+def _rate(rate: "Rate") -> str:
+    return share_with_interval(rate.value, rate.interval)
+
+
+def _describe(result: "AuditPrivacyResult") -> Iterator[str]:
+    yield f"{'Model':<22}{'Accuracy':<10}{'Attack':<13}{'Success':<25}True positives at 1% false"
+    for model in result.models:
+        for attack in model.attacks:
+            rates = f"{_rate(attack.success):<25}{_rate(attack.true_positives)}"
+            yield f"{model.name:<22}{model.accuracy:<10.1%}{attack.signal:<13}{rates}"
+    yield (
+        f"Judged on {result.images // 2:,} members and as many others, with 95% intervals. "
+        "Chance is 50% success, and 1% true positives."
+    )

@@ -1,0 +1,153 @@
+"""Choosing the next queries, at no cost in queries.
+
+Two small students learn from all the answers so far. Candidates are bred from earlier images or
+drawn afresh, and for each class the ones that the students disagree on most are asked about.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from certmark.data.images import Images, Indices
+from certmark.data.procedural import pictures
+from certmark.data.variants import variants
+from certmark.distillation.lessons import Asked, held_out
+from certmark.models.answers import Answers
+from certmark.models.architectures import build_for
+from certmark.randomness import derive_seed
+from certmark.training.supervised import imitation_loss
+
+_BATCH_SIZE = 64
+_BLOCK_PIXELS = 2**18
+_PASSES = 2  # images that each student sees, for each new answer
+_MOST_CATCHING_UP = 4000  # steps
+_CANDIDATES = 3  # for each query
+_FRESH_SHARE = 0.3
+_PARENT_SHARE = 0.3
+_SUITORS = 24
+_VARIANTS_PER_IMAGE = 200
+_SPARE_SHARE = 0.15
+
+
+class Scouts:
+    def __init__(self, asked: Asked, secret: bytes, device: torch.device) -> None:
+        self._asked, self._secret, self._device = asked, secret, device
+        self._generator = torch.Generator()
+        self._students: list[tuple[torch.nn.Module, torch.optim.Optimizer]] = []
+        self._classes = self._learnt = 0
+        self._sureness = torch.empty(0)
+        _, channels, height, width = asked.shape
+        self._shape = channels, height, width
+        self._block = max(4, _BLOCK_PIXELS // (channels * height * width))
+
+    def propose(self, answers: Answers | None, count: int) -> NDArray[np.uint8]:
+        """The next `count` images, given `answers` to all the earlier ones."""
+        known = 0 if answers is None else len(answers.labels)
+        self._generator.manual_seed(derive_seed(self._secret, "round", known))
+        if answers is None:
+            return self._fresh(count).numpy()
+        usable = torch.from_numpy(np.flatnonzero(~held_out(known, self._asked.real_count)))
+        labels = torch.from_numpy(answers.labels)
+        logits = None if answers.logits is None else torch.from_numpy(answers.logits)
+        self._learn(usable, labels, logits)
+
+        traits = functional.one_hot(labels).float() if logits is None else logits
+        real = usable[usable < self._asked.real_count]
+        wanted, groups = _CANDIDATES * count, []
+        if known < _VARIANTS_PER_IMAGE * len(real):
+            groups.append(self._bred(real, traits, wanted))
+            wanted = max(2, round(_SPARE_SHARE * wanted))
+        fresh = max(1, round(_FRESH_SHARE * wanted))
+        order = _by_turns(self._sureness[usable], labels[usable])
+        parents = usable[order[: max(8, round(_PARENT_SHARE * len(usable)))]]
+        candidates = torch.cat(
+            [*groups, self._fresh(fresh), self._bred(parents, traits, wanted - fresh)]
+        )
+
+        first, second = (self._predict(student, candidates) for student, _ in self._students)
+        dispute = ((first / 2).softmax(1) - (second / 2).softmax(1)).abs().sum(1)
+        luck = torch.randn(len(dispute), generator=self._generator)
+        merit = dispute / dispute.std().clamp_min(1e-9) + 0.3 * luck
+        if groups:  # beside the user's images, others are only for classes that those lack
+            merit[: len(groups[0])] += 100
+        chosen = _by_turns(merit, (first + second).argmax(1))[:count]
+        return candidates[chosen[torch.randperm(count, generator=self._generator)]].numpy()
+
+    def _fresh(self, count: int) -> Tensor:
+        sizes = [len(part) for part in torch.arange(count).split(self._block)]
+        return torch.cat([pictures(size, self._shape, self._generator) for size in sizes])
+
+    def _bred(self, parents: Tensor, traits: Tensor, count: int) -> Tensor:
+        """Each parent is paired with the likest of a few others, by the black box's answers."""
+        children = []
+        draws = torch.randint(len(parents), (count, 1 + _SUITORS), generator=self._generator)
+        for rows in parents[draws].split(self._block):
+            distances = (traits[rows[:, 1:]] - traits[rows[:, :1]]).square().sum(2)
+            partners = rows.gather(1, 1 + distances.argmin(1, keepdim=True))[:, 0]
+            children.append(
+                variants(self._pixels(rows[:, 0]), self._pixels(partners), self._generator)
+            )
+        return torch.cat(children)
+
+    def _pixels(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self._asked[rows.numpy()])
+
+    def _inputs(self, pixels: Tensor) -> Tensor:
+        return (pixels.to(self._device) / 255).contiguous(memory_format=torch.channels_last)
+
+    def _predict(self, student: torch.nn.Module, pixels: Tensor) -> Tensor:
+        with torch.no_grad():
+            parts = [student.eval()(self._inputs(part)) for part in pixels.split(self._block)]
+        return torch.cat(parts).cpu()
+
+    def _learn(self, usable: Tensor, labels: Tensor, logits: Tensor | None) -> None:
+        classes = max(2, int(labels.max()) + 1) if logits is None else logits.shape[1]
+        if classes != self._classes:  # at the start, and when bare labels show a new class
+            self._start(usable.numpy(), classes)
+        steps = min(_MOST_CATCHING_UP, 1 + _PASSES * (len(labels) - self._learnt) // _BATCH_SIZE)
+        for student, optimizer in self._students:
+            student.train()
+            batches = torch.randint(len(usable), (steps, _BATCH_SIZE), generator=self._generator)
+            for step, rows in enumerate(usable[batches]):
+                optimizer.param_groups[0]["lr"] = 3e-3 * (0.02 + min(1, 1.5 * (1 - step / steps)))
+                optimizer.zero_grad()
+                with torch.enable_grad():
+                    outputs = student(self._inputs(self._pixels(rows)))
+                    if logits is None:
+                        loss = functional.cross_entropy(outputs, labels[rows].to(self._device))
+                    else:
+                        loss = imitation_loss(outputs, logits[rows].to(self._device), 4)
+                    loss.backward()
+                optimizer.step()
+        self._learnt = len(labels)
+
+        new = torch.arange(len(self._sureness), len(labels))
+        self._sureness = torch.cat([self._sureness, self._leads(new, labels, logits)])
+
+    def _start(self, rows: Indices, classes: int) -> None:
+        images, self._students = Images(self._asked, rows), []
+        for number in range(2):
+            seed = derive_seed(self._secret, "scout", number)
+            student = build_for("small-cnn", images, classes, seed).to(self._device)
+            self._students.append((student, torch.optim.AdamW(student.parameters(), fused=True)))
+        self._classes, self._learnt = classes, 0
+
+    def _leads(self, rows: Tensor, labels: Tensor, logits: Tensor | None) -> Tensor:
+        """By how much each image's class beats the next. For bare labels, in a student's eyes."""
+        if logits is None:
+            student, parts = self._students[0][0], rows.split(self._block)
+            scores = torch.cat([self._predict(student, self._pixels(part)) for part in parts])
+        else:
+            scores = logits[rows]
+        own = labels[rows, None]
+        return scores.gather(1, own)[:, 0] - scores.scatter(1, own, -torch.inf).amax(1)
+
+
+def _by_turns(merit: Tensor, classes: Tensor) -> Tensor:
+    """An order in which the classes take turns, each with its best first."""
+    order = merit.argsort(descending=True)
+    order = order[classes[order].argsort(stable=True)]
+    starts = torch.searchsorted(classes[order], classes[order])
+    return order[(torch.arange(len(order)) - starts).argsort(stable=True)]

@@ -1,0 +1,52 @@
+"""Counting the images sent to a model, against a budget that can outlast the process."""
+
+import threading
+from pathlib import Path
+
+from certmark.errors import RunError, reading
+from certmark.files import write_atomically
+
+_RESERVATIONS = 200  # in a whole budget; a kill wastes one at most
+
+
+class Meter:
+    def __init__(self, budget: int | None = None) -> None:
+        self.budget, self.sent, self.earlier = budget, 0, 0
+        self._journal: Path | None = None
+        self._reserved = 0
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["Meter"], tuple[int | None]]:
+        return Meter, (self.budget,)
+
+    def resume(self, journal: Path) -> None:
+        """Count what earlier runs wrote in `journal` against the budget."""
+        if journal.exists():
+            with reading(journal, "a count of queries"):
+                self.earlier = int(journal.read_text())
+
+    def record_in(self, journal: Path) -> None:
+        """From now on, write queries down before they are sent."""
+        self._journal = journal
+        self.settle()
+
+    def settle(self) -> None:
+        """Give back what was written down and not sent."""
+        self._reserve(self.earlier + self.sent)
+
+    def charge(self, images: int) -> None:
+        with self._lock:
+            total = self.earlier + self.sent + images
+            if self.budget is not None:
+                if total > self.budget:
+                    raise RunError(
+                        f"the budget of {self.budget:,} queries is spent; raise --queries to go on"
+                    )
+                if total > self._reserved:
+                    self._reserve(min(self.budget, total + self.budget // _RESERVATIONS))
+            self.sent += images
+
+    def _reserve(self, total: int) -> None:
+        self._reserved = total
+        if self._journal is not None:
+            write_atomically(self._journal, f"{total}\n".encode())

@@ -1,0 +1,99 @@
+"""How a network is taught: for how long, on what inputs, and by what loss."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from certmark.errors import InputError, require_at_least
+from certmark.noise import Noise, parse_noise
+from certmark.training.augment import shift_and_mirror
+from certmark.training.loop import Schedule, checked_rate, steps_for
+
+_BATCH_SIZE = 64
+_WEIGHT_DECAY = 0.01
+_FEWEST_STEPS = 1000
+_CONSISTENCY = 3.0
+_CONSISTENCY_RAMP = 0.3
+_PUBLISHED_DRAWS = 8
+_RATE_FROM_SCRATCH = 0.05
+_RATE_FROM_WEIGHTS = 0.02
+
+
+@dataclass(frozen=True)
+class Course:
+    epochs: int | None
+    """None: `usual_epochs`, or more if the images are so few that it would learn little."""
+    rate: float
+    noise: Noise | None
+    mirror: bool
+    consistency: float | None = None
+    """The weight on agreement between two noisy copies. None: the usual one."""
+    zeta: float | None = None
+    """If set, the paper's rule: learn from an image only while its vote is contested."""
+    shifted: float = 1.0
+    """The share of images that are shifted by a pixel or two."""
+    usual_epochs: int = 10
+    most_steps: int | None = None
+    """A limit on the usual length."""
+
+    @staticmethod
+    def of(
+        epochs: int | None,
+        rate: float | None,
+        noise: str | Noise | None,
+        mirror: bool,
+        *,
+        from_scratch: bool,
+        consistency: float | None = None,
+    ) -> "Course":
+        require_at_least("--epochs", epochs, 1)
+        if consistency is not None and not 0 <= consistency <= 100:
+            raise InputError(f"--consistency is a weight from 0 to 100, not {consistency}")
+        rate = checked_rate(rate, _RATE_FROM_SCRATCH if from_scratch else _RATE_FROM_WEIGHTS)
+        if not noise:
+            return Course(epochs, rate, None, mirror)
+        # Under noise, where things lie in an aligned image is much of what is left to go by.
+        return Course(epochs, rate, parse_noise(noise), mirror, consistency, shifted=0.5)
+
+    @property
+    def copies(self) -> int:
+        """Noisy copies of each image in a step."""
+        if self.noise is None or self.consistency == 0:
+            return 1
+        return 2 if self.zeta is None else _PUBLISHED_DRAWS
+
+    def schedule(self, images: int) -> Schedule:
+        size = min(_BATCH_SIZE, 2 * _BATCH_SIZE // self.copies)
+        steps = steps_for(self.epochs or self.usual_epochs, images, size)
+        if self.epochs is None:
+            most = steps if self.most_steps is None else self.most_steps // min(2, self.copies)
+            steps = max(min(steps, most), _FEWEST_STEPS)
+        return Schedule(steps, size, self.rate, _WEIGHT_DECAY)
+
+    def inputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The augmented images, and `copies` noisy batches of them, joined."""
+        clean = shift_and_mirror(images, mirror=self.mirror, unshifted=1 - self.shifted)
+        return clean, self.noise.perturb(
+            clean.repeat(self.copies, 1, 1, 1)
+        ) if self.noise else clean
+
+    def loss(self, outputs: torch.Tensor, wanted: torch.Tensor, progress: float) -> torch.Tensor:
+        """`wanted` holds labels or a teacher's logits. `progress` runs from 0 to 1."""
+        losses: torch.Tensor
+        temperature = 1 if wanted.ndim == 1 else 3 if self.noise else 4
+        beliefs = (outputs / temperature).log_softmax(1).unflatten(0, (self.copies, -1))
+        if wanted.ndim == 1:
+            losses = -beliefs.mean(0).gather(1, wanted[:, None])[:, 0]
+        else:
+            losses = -(beliefs.mean(0) * (wanted / temperature).softmax(1)).sum(1)
+        if self.zeta is not None:
+            votes = functional.one_hot(beliefs.argmax(2), beliefs.shape[2]).sum(0).topk(2).values
+            return (losses * (votes[:, 1] > self.zeta * votes[:, 0])).mean()
+        if self.copies > 1:  # Jeong and Shin's consistency: each copy's distance from their mean
+            mean = beliefs.logsumexp(0) - math.log(self.copies)
+            weight = _CONSISTENCY if self.consistency is None else self.consistency
+            spread = (mean.exp() * (mean - beliefs.mean(0))).sum(1)
+            losses = losses + weight * min(1, progress / _CONSISTENCY_RAMP) * spread
+        return losses.mean()
