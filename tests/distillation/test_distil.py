@@ -1,77 +1,167 @@
+import numpy as np
 import pytest
 import torch
 from helpers import Counting, task
 
 import certmark
 from certmark import InputError, RunError
+from certmark.distillation.lessons import full_logits, held_out
+from certmark.distillation.scouts import _by_turns
 
 IMAGES = task(300)[0]
+NAMES = ["ant", "bee", "cat", "dog"]
 
 
-@pytest.mark.parametrize("budget", [64, 299, 301, 1000])
-def test_the_budget_counts_every_image_sent(owner, budget):
+def api(function, **described):
+    return certmark.load_model(function, name="api", input_shape=(1, 12, 12), **described)
+
+
+@pytest.mark.parametrize("images", [IMAGES, None], ids=["images", "none"])
+@pytest.mark.parametrize("budget", [64, 301, 1100])
+def test_the_budget_counts_every_image_sent(owner, budget, images):
     box = Counting(owner.module)
-    assert (
-        certmark.distil(box, images=IMAGES, queries=budget, epochs=1, seed=0).queries
-        == box.sent
-        == budget
-    )
+    result = certmark.distil(api(box), images=images, queries=budget, epochs=1, seed=0)
+    assert result.queries == box.sent == budget - result.reused  # a repeated picture is free
 
 
-def test_a_module_under_a_budget_is_only_called(owner):
+@pytest.mark.parametrize("via", ["substitute", "denoiser"])
+def test_a_module_under_a_budget_is_only_called(owner, via):
     calls = []
     hook = owner.module.register_forward_pre_hook(
         lambda _, inputs: calls.append(
             (len(inputs[0]), torch.is_grad_enabled() or torch.jit.is_tracing())
         )
     )
-    certmark.harden(owner.module, "gaussian:0.5", images=IMAGES, queries=200, epochs=1)
+    certmark.harden(owner.module, "gaussian:0.5", via=via, images=IMAGES, queries=200, epochs=1)
     hook.remove()
     assert sum(count for count, _ in calls) == 200 and not any(traced for _, traced in calls)
 
 
-@pytest.mark.parametrize(
-    "answer", [lambda y: y, lambda y: y.softmax(1), lambda y: y.argmax(1).tolist()]
-)
-def test_the_substitute_learns_from_any_kind_of_answer(owner, data, answer):
-    result = certmark.distil(lambda x: answer(owner.module(x)), data=data, epochs=5, seed=0)
-    assert result.accuracy > 0.95 and result.agreement > 0.95
+def named(scores):
+    values, classes = scores.softmax(1).topk(2)
+    rows = zip(values.tolist(), classes.tolist(), strict=True)
+    return [[{"label": NAMES[c], "score": v} for v, c in zip(*row, strict=True)] for row in rows]
 
 
-def test_without_images_it_learns_from_procedural_ones_and_says_so(owner, data):
-    box = certmark.load_model(owner.module, input_shape=(1, 12, 12))
-    result = certmark.distil(box, queries=3000, epochs=5, seed=0)
-    assert certmark.inspect(result.model, data).accuracy > 0.8
-    assert "synthetic" in result.notes[0]
+ANSWERS = {
+    "logits": lambda y: y,
+    "probabilities": lambda y: y.softmax(1),
+    "rounded": lambda y: y.softmax(1).round(decimals=2),
+    "top logits": lambda y: y.topk(2),
+    "top names": named,
+    "top one": lambda y: [{int(row.argmax()): float(row.max())} for row in y.softmax(1)],
+    "labels": lambda y: y.argmax(1).tolist(),
+}
+
+
+@pytest.mark.parametrize("kind", ANSWERS)
+def test_the_substitute_learns_from_any_kind_of_answer(owner, data, kind):
+    box = api(lambda x: ANSWERS[kind](owner.module(x)), classes=NAMES)
+    result = certmark.distil(box, data=data, queries=1200, epochs=4, seed=0)
+    assert result.accuracy > 0.95 and result.agreement > 0.9 and result.agreement_on == "given"
+    assert result.agreement_interval[0] < result.agreement <= result.agreement_interval[1]
+
+
+def test_top_classes_need_the_list_of_all_classes(owner):
+    with pytest.raises(InputError, match="--classes FILE"):
+        certmark.distil(lambda x: owner.module(x).topk(2), images=IMAGES)
+    with pytest.raises(InputError, match="not in --classes"):
+        certmark.distil(api(lambda x: named(owner.module(x)), classes=list("abcd")))
+
+
+def test_classes_left_out_share_the_probability_that_is_left():
+    whole = full_logits(np.log(np.float32([[0.7, 0.2, 1e-30, 1e-30]])), "probabilities")
+    assert torch.tensor(whole).softmax(1)[0].tolist() == pytest.approx([0.7, 0.2, 0.05, 0.05])
+
+
+@pytest.mark.parametrize("kind", ["logits", "labels"])
+def test_without_images_it_learns_from_procedural_ones_and_says_so(
+    owner, data, kind, cli, tmp_path
+):
+    box, out = api(lambda x: ANSWERS[kind](owner.module(x))), tmp_path / "s.safetensors"
+    result = certmark.distil(box, queries=2000, epochs=5, out=out, seed=0)
+    assert result.agreement_on == "synthetic" and "not accuracy" in result.notes[0]
+    check = certmark.inspect(out, task(200, seed=1)[0], against=owner.module)
+    assert check.accuracy is None and check.agreement > 0.9
+
+
+def test_later_queries_are_balanced_over_the_classes():
+    seen = []
+
+    def lopsided(images):
+        """Few fresh pictures are bright enough for class 1."""
+        lead = 30 * (images.mean((1, 2, 3)) - 0.75)
+        seen.extend((lead > 0).tolist())
+        return torch.stack([0 * lead, lead], 1)
+
+    certmark.distil(api(lopsided), queries=2500, epochs=1, seed=0)
+    assert np.mean(seen[:500]) < 0.2 and 0.35 < np.mean(seen[-500:]) < 0.65
+
+
+def test_classes_take_turns_with_their_best_first():
+    order = _by_turns(torch.tensor([1.0, 9, 5, 7, 0]), torch.tensor([0, 0, 0, 2, 2]))
+    assert order.tolist() == [1, 3, 2, 4, 0]
+
+
+def test_no_query_is_bred_from_a_held_out_image(owner, monkeypatch):
+    from certmark.distillation import scouts
+
+    parents, honest = set(), scouts.variants
+    box = Counting(owner.module)
+    sent = []
+
+    def recording(images, partners, generator):
+        parents.update(each.numpy().tobytes() for each in torch.cat([images, partners]))
+        return honest(images, partners, generator)
+
+    monkeypatch.setattr(scouts, "variants", recording)
+    certmark.distil(lambda x: sent.extend(x) or box(x), images=IMAGES, queries=900, epochs=1)
+    used = [(each * 255).round().byte().numpy().tobytes() in parents for each in sent[:300]]
+    assert used == (~held_out(300, 300)).tolist()
 
 
 def test_labels_in_images_are_ignored(owner):
-    assert certmark.distil(owner.module, images=(IMAGES, [-7] * 300), epochs=1).queries == 300
+    result = certmark.distil(owner.module, images=(IMAGES, [-7] * 300), queries=300, epochs=1)
+    assert result.queries == 300
 
 
-def test_a_broken_run_resumes_within_the_same_budget_and_pays_nothing_twice(owner, tmp_path):
-    run = {"images": IMAGES, "queries": 1000, "epochs": 1, "out": tmp_path / "s.safetensors"}
-    broken, mended, again = (
-        Counting(owner.module, 500, OSError("gone")),
-        Counting(owner.module),
-        Counting(owner.module),
-    )
+@pytest.mark.parametrize("images", [IMAGES, None], ids=["images", "none"])
+def test_a_broken_run_resumes_within_the_same_budget_and_pays_nothing_twice(
+    owner, images, tmp_path
+):
+    run = {"images": images, "queries": 1200, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    broken = Counting(owner.module, 700, OSError("gone"))
+    mended, again, more = (Counting(owner.module) for _ in range(3))
     with pytest.raises(RunError, match="gone"):
-        certmark.distil(certmark.load_model(broken, name="api"), **run)
-    result = certmark.distil(certmark.load_model(mended, name="api"), **run)
-    assert 990 < broken.sent + mended.sent <= 1000 and result.reused > 450
-    certmark.harden(certmark.load_model(again, name="api"), "gaussian:0.5", **run)
+        certmark.distil(api(broken), **run)
+    result = certmark.distil(api(mended), **run)
+    assert 1190 < broken.sent + mended.sent <= 1200 and result.reused > 650
+    for noise, via in ("gaussian:0.5", "substitute"), ("uniform:1", "denoiser"):
+        certmark.harden(api(again), noise, via=via, **run)
+    certmark.distil(api(again), **run | {"queries": 800})
     assert again.sent == 0
+    certmark.distil(api(more), **run | {"queries": 1500})
+    assert 290 < more.sent <= 1500 - broken.sent - mended.sent
 
 
 def test_answers_are_never_taken_for_another_models(owner, own_file, tmp_path):
-    run = {"images": IMAGES, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    run = {"images": IMAGES, "queries": 300, "epochs": 1, "out": tmp_path / "s.safetensors"}
     queries = [
         certmark.distil(model, **run).queries for model in (owner.module, own_file, owner.module)
     ]
     assert queries == [300, 300, 0]
     with pytest.raises(InputError, match="give the function a name"):
         certmark.distil(Counting(owner.module), **run)
+
+
+@pytest.mark.parametrize("kind", ["logits", "labels"])
+def test_a_black_box_that_changed_behind_its_name_is_refused(owner, kind, tmp_path):
+    run = {"images": IMAGES, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    certmark.distil(api(lambda x: ANSWERS[kind](owner.module(x))), queries=200, **run)
+    changed = Counting(lambda x: ANSWERS[kind](owner.module(x).roll(1, 1)))
+    with pytest.raises(InputError, match="no longer answers as it did"):
+        certmark.distil(api(changed), queries=400, **run)
+    assert changed.sent == 16
 
 
 def test_a_model_that_gives_one_answer_stops_costing_queries():

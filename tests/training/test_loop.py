@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import task
+from helpers import floats, task
 from safetensors.torch import load_file
 
 import certmark
@@ -70,3 +70,20 @@ def test_running_out_of_memory_takes_the_batch_in_pieces(owner, data):
     module = type(owner.module)()
     module.register_forward_pre_hook(cramped)
     assert certmark.train(module, data, epochs=5, rate=0.05, seed=0).accuracy > 0.9
+
+
+def test_consistency_makes_noisy_copies_agree(data):
+    def split_votes(consistency):
+        run = {"noise": "gaussian:1", "epochs": 20, "seed": 0}
+        model = certmark.train("mlp", data, consistency=consistency, **run).model.module
+        torch.manual_seed(0)
+        images = floats(task(500, seed=1)[0])
+        one, other = (model(images + torch.randn_like(images)).softmax(1) for _ in range(2))
+        return (one - other).abs().sum(1).mean()
+
+    assert split_votes(None) < 0.8 * split_votes(0)
+
+
+def test_training_never_overwrites_the_model_that_it_starts_from(own_file, data):
+    with pytest.raises(certmark.InputError, match="also an input"):
+        certmark.train(certmark.load_model(own_file), data, out=own_file)

@@ -135,9 +135,10 @@ def _play(setup: Setup, arch: str) -> _Outcome:
         check, answers = ledger.ask_made(made[0].numpy(), _FIRST_QUERIES)
     student.module.eval()
     generated = Images.of(torch.cat(made[1:]).contiguous().numpy())
+    generated = replace(generated, labels=student.labels(generated))
     return _Outcome(
         student.on(torch.device("cpu")),
-        replace(generated, labels=student.labels(generated)),
+        generated,
         Images.of(check, answers.labels),
         Spent(order.box.queries, ledger.reused, order.ledger),
     )
