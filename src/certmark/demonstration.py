@@ -96,7 +96,7 @@ def demo(
         images=training,
         queries=_QUERIES,
         out=hardened,
-        epochs=15,
+        epochs=8,
         seed=seed,
         device=device,
     )

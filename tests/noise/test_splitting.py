@@ -65,3 +65,4 @@ def test_images_off_the_grid_and_too_few_draws_are_refused():
         certmark.certify(box, np.full((1, 1, 2, 2), 0.5, np.float32), noise="splitting:0.5")
     with pytest.raises(InputError, match="--draws 441"):
         certmark.certify(box, grey(1), noise="splitting:0.5", draws=400)
+    assert box.sent == 0

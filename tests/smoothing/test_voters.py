@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import half_space
+from oracles import noise_and_reference
 from scipy.stats import binomtest, norm
 from torch import nn
 
 from certmark import RunError
 from certmark.models.canaries import canaries
 from certmark.models.loading import as_classifier
-from certmark.noise import parse_noise
+from certmark.noise import parse_noise, sampler_for
 from certmark.noise.grid import GridSampler
 from certmark.smoothing.tuning import fastest
 from certmark.smoothing.voters import Chunk, DeviceVoter, HostVoter
@@ -20,10 +21,10 @@ IMAGE = np.full(SHAPE, 128, np.uint8)
 SAMPLER = GridSampler(parse_noise("gaussian:0.25"))
 
 
-def voter_for(module):
+def voter_for(module, sampler=SAMPLER):
     classifier = as_classifier(module, "auto")
     classifier.query(canaries(SHAPE)[:4])
-    return DeviceVoter(classifier, SAMPLER, SHAPE)
+    return DeviceVoter(classifier, sampler, SHAPE)
 
 
 @pytest.mark.parametrize("levels", [-100.5, 0.5, 40.5, 180.5])
@@ -73,3 +74,22 @@ def test_tuning_changes_no_vote():
 def test_the_device_and_the_host_give_the_model_the_same_bits():
     noisy = voter_for(half_space([1, 1, 1, 1], 0)).noisy(Chunk(IMAGE, 0, 5000)).cpu().numpy()
     assert noisy.tobytes() == (np.rint(noisy * 255).astype(np.int16) / np.float32(255)).tobytes()
+
+
+@pytest.mark.parametrize("name", ["laplace", "uniform", "gennorm,beta=0.75", "cauchy", "triangle"])
+def test_every_noise_has_its_ideal_probability_on_the_device(name):
+    noise, ideal = noise_and_reference(name, 0.25)
+    voter = voter_for(half_space([1, 0, 0, 0], 70.5 / 255), sampler_for(noise))
+    (votes,) = voter.count([Chunk(IMAGE, 0, 200_000)])
+    assert binomtest(votes[1], 200_000, float(ideal.cdf(70.5 / 255))).pvalue > 1e-4
+
+
+def test_the_device_cuts_far_tails_and_splits_as_the_host_does():
+    plane, host = half_space([1, 1, 1, 1], 0), np.empty((3000, *SHAPE), np.float32)
+    heavy, splitting = (sampler_for(parse_noise(name)) for name in ("cauchy:10", "splitting:0.5"))
+    heavy.fill(host, IMAGE, 0)
+    noisy = voter_for(plane, heavy).noisy(Chunk(IMAGE, 0, 3000)).cpu().numpy()
+    assert (noisy.min(), noisy.max()) == (host.min(), host.max())
+    splitting.fill(host[:99], IMAGE, 0, first=300)
+    noisy = voter_for(plane, splitting).noisy(Chunk(IMAGE, 1, 99, first=300)).cpu().numpy()
+    assert noisy.tobytes() == host[:99].tobytes()

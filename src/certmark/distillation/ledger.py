@@ -65,6 +65,10 @@ class Ledger:
         self.reused = self._plan = self.budget = 0
         self.unchecked = known is not None and box.backend.sha256 is None
         """Whether the black box may have changed since it gave the answers here."""
+        query = "SELECT shape, pixels FROM witnesses WHERE box = ? ORDER BY rowid"
+        rows = database.execute(query, (self._id,)).fetchall()
+        self._witnesses = [_unpack(pixels, "<f4", json.loads(shape)) for shape, pixels in rows]
+        self._witnessed = {self._find(image_digest(image))[0] for image in self._witnesses}
         if known is not None:
             box.reading = Reading(**json.loads(known))
 
@@ -86,7 +90,7 @@ class Ledger:
 
     @property
     def cost_of_check(self) -> int:
-        return _WITNESSES * self.unchecked
+        return len(self._witnesses) * self.unchecked
 
     def knows(self, images: Batch) -> bool:
         return all(self._find(image_digest(image)) for image in images)
@@ -106,9 +110,7 @@ class Ledger:
         """Refuse to mix the answers of two models that go by one name."""
         if not self.unchecked:
             return
-        query = "SELECT shape, pixels FROM witnesses WHERE box = ? ORDER BY rowid"
-        rows = self._database.execute(query, (self._id,)).fetchall()
-        images = np.stack([_unpack(pixels, "<f4", json.loads(shape)) for shape, pixels in rows])
+        images = np.stack(self._witnesses)
         before = _as_answers([self._find(image_digest(image)) for image in images])
         if not _alike(before, self._send(images)):
             raise InputError(
@@ -178,20 +180,25 @@ class Ledger:
             (self._id, image, int(label), None if row is None else row.tobytes())
             for image, label, row in zip(digests, answers.labels, logits, strict=True)
         )
-        (witnesses,) = self._row("SELECT count(*) FROM witnesses WHERE box = ?", self._id)
         with self._database as database:
             database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", rows)
             kept = "UPDATE plans SET kept = kept + ? WHERE id = ?"
             database.execute(kept, (len(images), self._plan))
             settled = json.dumps(asdict(self._box.reading))
             database.execute("UPDATE boxes SET reading = ? WHERE id = ?", (settled, self._id))
-            for image in images[: _WITNESSES * (witnesses == 0)]:
-                row = (
-                    self._id,
-                    json.dumps(image.shape),
-                    zlib.compress(image.astype("<f4").tobytes()),
-                )
-                database.execute("INSERT INTO witnesses VALUES (?, ?, ?)", row)
+            for image, label in zip(images, answers.labels.tolist(), strict=True):
+                self._consider_witness(image, label)
+
+    def _consider_witness(self, image: Batch, label: int) -> None:
+        """Half the places are kept for new classes, since the first images may all be of one."""
+        room = _WITNESSES // (2 if label in self._witnessed else 1)
+        if len(self._witnesses) < room and all(
+            each.shape == image.shape for each in self._witnesses
+        ):
+            row = self._id, json.dumps(image.shape), zlib.compress(image.astype("<f4").tobytes())
+            self._database.execute("INSERT INTO witnesses VALUES (?, ?, ?)", row)
+            self._witnesses.append(image.copy())
+            self._witnessed.add(label)
 
 
 def _unpack(pixels: bytes, dtype: str, shape: Shape) -> NDArray[Any]:

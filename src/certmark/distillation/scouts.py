@@ -53,7 +53,7 @@ class Scouts:
         logits = None if answers.logits is None else torch.from_numpy(answers.logits)
         self._learn(usable, labels, logits)
 
-        traits = functional.one_hot(labels).float() if logits is None else logits
+        traits = labels[:, None].float() if logits is None else logits
         real = usable[usable < self._asked.real_count]
         wanted, groups = _CANDIDATES * count, []
         if known < _VARIANTS_PER_IMAGE * len(real):

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,6 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from certmark.errors import InputError
+from certmark.noise.grid import grid_levels
+
+_OFF_GRID = (
+    "splitting noise is exact only on 8-bit images, and these have values between the levels; "
+    "round them to multiples of 1/255, or use uniform noise"
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,10 @@ class SplitSampler:
     noise: Splitting
     pixels = "8-bit, at the input shape, after any resizing; so are all images within the radius"
 
+    def check(self, blocks: Iterable[NDArray[np.float32]]) -> None:
+        if any(grid_levels(block) is None for block in blocks):
+            raise InputError(_OFF_GRID)
+
     def fill(
         self,
         out: NDArray[np.float32],
@@ -69,10 +80,7 @@ class SplitSampler:
     ) -> None:
         """Write the passes from number `first` on into the rows. Nothing is random."""
         if image.dtype != np.uint8:
-            raise InputError(
-                "splitting noise is exact only on 8-bit images, and these have values between "
-                "the levels; round them to multiples of 1/255, or use uniform noise"
-            )
+            raise InputError(_OFF_GRID)
         out[:] = self.noise.split(torch.tensor(image), torch.arange(first, first + len(out)))
 
     def one_each(self, images: NDArray[np.float32], seed: int) -> NDArray[np.float32]:
