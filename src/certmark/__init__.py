@@ -8,6 +8,7 @@ from certmark.errors import InputError as InputError
 from certmark.errors import RunError as RunError
 
 if TYPE_CHECKING:
+    from certmark.attacks.attack import attack as attack
     from certmark.attacks.membership import audit_privacy as audit_privacy
     from certmark.data.loading import load_data as load_data
     from certmark.demonstration import demo as demo
@@ -25,10 +26,15 @@ if TYPE_CHECKING:
     from certmark.team import distributed as distributed
     from certmark.training.train import train as train
     from certmark.watermark.mark import mark as mark
+    from certmark.watermark.scheme import Finding as Finding
+    from certmark.watermark.scheme import Scheme as Scheme
     from certmark.watermark.verify import verify as verify
 
 # Imported on first use, so that `certmark --help` does not wait for PyTorch.
 _HOMES = {
+    "Finding": "watermark.scheme",
+    "Scheme": "watermark.scheme",
+    "attack": "attacks.attack",
     "audit_privacy": "attacks.membership",
     "certify": "smoothing.certify",
     "custom_noise": "noise.custom",

@@ -45,8 +45,9 @@ def test_a_two_class_model_with_one_output_goes_through_both_jobs(cli, user_mode
             via,
             "--noise",
             "gaussian:0.5",
+            *("--queries", 1000) * (via == "substitute"),
             "--epochs",
-            8,
+            5,
             "--out",
             model,
             "--seed",
@@ -85,7 +86,10 @@ def test_a_two_class_model_with_one_output_goes_through_both_jobs(cli, user_mode
         ("Keep it secret", "mark {model} --data {data} --key k --out m.safetensors --seed 0"),
         ("Match: p ≤", "verify {code} --weights {marked.out} --key {marked.key}"),
         ("queries; reused", "distil {model} --queries 100 --epochs 1 --out m.safetensors"),
-        ("trained for", "harden {model} --noise gaussian:1 --data {data} --out m.safetensors"),
+        (
+            "trained for",
+            "harden {model} --noise gaussian:1 --queries 99 --epochs 1 --out m.safetensors",
+        ),
         ("Linf radius", "certify {model} {quick} --data {data} --norm inf --out rows"),
         ("2: class", "predict {model} {quick} --data {data}"),
         ("different classifier", "export {model} --int8 --data {data} --out m.onnx"),
@@ -126,8 +130,9 @@ def test_help_does_not_import_pytorch():
 
 def test_every_command_is_a_function_of_the_same_name(cli):
     commands = [
-        line.split()[0] for line in cli("--help").out.split("Commands:")[1].strip().splitlines()
+        line.split()[0].replace("-", "_")
+        for line in cli("--help").out.split("Commands:")[1].strip().splitlines()
     ]
     assert (
-        len(commands) >= 10 and [getattr(certmark, name).__name__ for name in commands] == commands
+        len(commands) >= 14 and [getattr(certmark, name).__name__ for name in commands] == commands
     )

@@ -25,7 +25,7 @@ def brittle(owner):
 def test_a_substitute_certifies_what_its_black_box_cannot(brittle, data, tmp_path):
     box = Counting(brittle)
     result = certmark.harden(
-        box, NOISE, images=data, queries=900, epochs=25, out=tmp_path / "h.safetensors", seed=0
+        box, NOISE, images=data, queries=900, epochs=15, out=tmp_path / "h.safetensors", seed=0
     )
     assert box.sent == result.queries == 900
     share, run = certified(result.out, data)
@@ -35,7 +35,7 @@ def test_a_substitute_certifies_what_its_black_box_cannot(brittle, data, tmp_pat
 
 def test_hardened_weights_load_in_the_users_class_and_also_run_alone(owner, data, tmp_path):
     out = tmp_path / "h.safetensors"
-    certmark.harden(owner.module, NOISE, via="weights", data=data, epochs=15, out=out, seed=0)
+    certmark.harden(owner.module, NOISE, via="weights", data=data, epochs=10, out=out, seed=0)
     type(owner.module)().load_state_dict(load_file(out))
     share, alone = certified(out, data)
     _, with_code = certified(certmark.load_model(owner.code, weights=out), data, device="cpu")

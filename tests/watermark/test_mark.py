@@ -50,7 +50,8 @@ def test_disguised_scores_do_not_hide_the_mark(marked, disguise):
 @pytest.mark.parametrize("classes", [2, 4, 100])
 def test_a_suspect_at_chance_gets_a_verdict_and_a_hint(marked, classes):
     result = certmark.verify(lambda images: torch.zeros(len(images), classes), marked.key)
-    assert not result.match and "class order" in result.notes[0]
+    assert not result.match and any("class order" in note for note in result.notes)
+    assert ("nothing can be shown" in result.notes[0]) == (classes != 4)
 
 
 @pytest.mark.parametrize("fault", [lambda scores: scores[1:], lambda scores: scores * torch.nan])
@@ -109,6 +110,6 @@ def test_duplicate_images_give_one_probe_and_own_files_stay_whole(own_file, tmp_
     result = certmark.mark(
         own_file, splits, key=tmp_path / "k", out=tmp_path / "m.safetensors", max_loss=0.05, seed=0
     )
-    assert len(np.unique(Key.load(result.key).probes.images, axis=0)) == result.coins == 75
+    assert len(np.unique(Key.load(result.key).arrays["images"], axis=0)) == result.coins == 75
     assert certmark.verify(result.out, result.key).match
     assert safe_open(result.out, "pt").metadata() == safe_open(own_file, "pt").metadata()

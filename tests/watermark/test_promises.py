@@ -12,7 +12,7 @@ from certmark.models.answers import Answers
 from certmark.randomness import digest
 from certmark.watermark import evidence
 from certmark.watermark.key import Key, toss
-from certmark.watermark.probes import select, survey
+from certmark.watermark.probes import Probes, select, survey
 
 KEYS = 3000
 LEVELS = 0.001, 0.01, 0.05, 0.2, 0.5
@@ -24,7 +24,7 @@ def key(owner):
     """On faint images, so that the unmarked model is right on some probes and wrong on others."""
     images = certmark.load_data(task(1000, contrast=10))
     found = survey(certmark.load_model(owner.module), images)
-    return Key(select(images, found, 128), "model", bytes(32))
+    return Key("unlearning", select(images, found, 128).arrays(), "model", bytes(32))
 
 
 def answers_of(suspect, probes, owner):
@@ -41,8 +41,12 @@ def answers_of(suspect, probes, owner):
 
 
 def no_smaller_than_uniform(answers, key, labels_only):
-    statistics = evidence.weigh(answers, key.probes, labels_only=labels_only)
-    coins = (toss(digest(number), key.commitment, len(key.probes.own)) for number in range(KEYS))
+    answers = replace(answers, logits=None) if labels_only else answers
+    statistics = evidence.weigh(answers, Probes.among(key.arrays))
+    coins = (
+        toss(digest(number), key.commitment, len(Probes.among(key.arrays).own))
+        for number in range(KEYS)
+    )
     p_values = 10 ** np.array([evidence.log10_p(statistics, heads) for heads in coins])
     return all(within((p_values <= level).sum(), KEYS, level) for level in LEVELS)
 
@@ -50,18 +54,22 @@ def no_smaller_than_uniform(answers, key, labels_only):
 @pytest.mark.parametrize("labels_only", [True, False])
 @pytest.mark.parametrize("suspect", SUSPECTS)
 def test_innocent_suspects(suspect, labels_only, key, owner):
-    assert no_smaller_than_uniform(answers_of(suspect, key.probes, owner), key, labels_only)
+    assert no_smaller_than_uniform(
+        answers_of(suspect, Probes.among(key.arrays), owner), key, labels_only
+    )
 
 
 @pytest.mark.parametrize("suspect", SUSPECTS)
 def test_the_check_notices_a_loosened_tail(suspect, key, owner, monkeypatch):
     honest = evidence.log10_tail
     monkeypatch.setattr(evidence, "log10_tail", lambda *given: honest(*given) - np.log10(3))
-    assert not no_smaller_than_uniform(answers_of(suspect, key.probes, owner), key, True)
+    assert not no_smaller_than_uniform(
+        answers_of(suspect, Probes.among(key.arrays), owner), key, True
+    )
 
 
 def test_two_statistics_pay_for_being_two(key, owner, monkeypatch):
-    answers = answers_of("random", key.probes, owner)
+    answers = answers_of("random", Probes.among(key.arrays), owner)
     answers = Answers(answers.labels, np.roll(answers.logits, 1, 0))  # unrelated to the labels
     assert no_smaller_than_uniform(answers, key, False)
     monkeypatch.setattr(
@@ -72,11 +80,16 @@ def test_two_statistics_pay_for_being_two(key, owner, monkeypatch):
 
 @pytest.mark.parametrize("copies", [False, True], ids=["distinct probes", "one probe repeated"])
 def test_through_verify_the_original_is_rarely_accused(key, owner, copies):
-    probes, rows = key.probes, np.arange(len(key.probes.own)) * (not copies)
+    probes, rows = (
+        Probes.among(key.arrays),
+        np.arange(len(Probes.among(key.arrays).own)) * (not copies),
+    )
     probes = replace(
         probes, images=probes.images[rows], own=probes.own[rows], rival=probes.rival[rows]
     )
-    keys = (Key(probes, key.model_sha256, digest(number)) for number in range(300))
+    keys = (
+        Key(key.scheme, probes.arrays(), key.model_sha256, digest(number)) for number in range(300)
+    )
     assert within(
         sum(certmark.verify(owner.module, each, alpha=0.1).match for each in keys), 300, 0.1
     )

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from certmark.cli import (
+    attack,
     audit_privacy,
     certify,
     demo,
@@ -36,6 +37,7 @@ for _command in (
     train.train,
     mark.mark,
     verify.verify,
+    attack.attack,
     distil.distil,
     harden.harden,
     certify.certify,

@@ -31,7 +31,7 @@ def _describe(result: "DemoResult") -> Iterator[str]:
     yield f"  Marking took the accuracy from {before:.1%} to {after:.1%}."
     for name, verdict in ("Stolen and fine-tuned", result.stolen), ("Innocent", result.innocent):
         word = "MATCH" if verdict.match else "no evidence"
-        yield f"  {name}: {word}, p ≤ {p_value_text(verdict.log10_p)}"
+        yield f"  {name}: {word}, p ≤ {p_value_text(verdict.log10_p or 0)}"
     yield f"\nCan this answer be flipped? Certified accuracy, {result.hardened.images} test images:"
     yield f"  L2 radius  as it was  substitute, from {result.queries:,} queries"
     columns = result.unhardened.certified_accuracy, result.hardened.certified_accuracy

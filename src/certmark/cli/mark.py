@@ -9,7 +9,7 @@ from typer import Option
 import certmark
 from certmark.cli import options
 from certmark.cli.output import run
-from certmark.rendering.numbers import p_value_text
+from certmark.rendering.numbers import p_value_text, score_text
 
 if TYPE_CHECKING:
     from certmark.watermark.mark import MarkResult
@@ -25,15 +25,26 @@ def mark(
         Path | None, Option(metavar="DATA", help="Labelled images to tune on.")
     ] = None,
     split: options.Split = None,
+    scheme: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="unlearning; for comparison published, adi, zhang-content, zhang-noise, "
+            "zhang-unrelated, uchida or ptynet; or your own module:Class.",
+        ),
+    ] = "unlearning",
     max_loss: Annotated[
-        float, Option(metavar="L", help="Fail if accuracy falls by more; 0.01 is one point.")
-    ] = 0.01,
+        float | None,
+        Option(
+            metavar="L", help="Accuracy to give up; more is stronger. Default: 0.01, one point."
+        ),
+    ] = None,
     coins: Annotated[
         int | None,
-        Option(metavar="N", help="More give more evidence, and cost more. Default: up to 256."),
+        Option(metavar="N", help="Single coins. More cost more. Default: up to 384."),
     ] = None,
     steps: Annotated[
-        int | None, Option(metavar="N", help="Training steps. Default: 4 for each coin.")
+        int | None, Option(metavar="N", help="Training steps. Default: by the coins.")
     ] = None,
     rate: options.Rate = None,
     seed: options.Seed = None,
@@ -49,6 +60,7 @@ def mark(
             out=out,
             val_data=val_data,
             split=split,
+            scheme=scheme,
             max_loss=max_loss,
             coins=coins,
             steps=steps,
@@ -64,7 +76,11 @@ def mark(
 
 def _describe(result: "MarkResult") -> Iterator[str]:
     before, after = result.accuracy_before, result.accuracy_after
-    yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
+    if result.log10_p is None:
+        scores = f"{score_text(result.score)}, and was {score_text(result.score_before)} unmarked"
+        yield f"Wrote {result.out}. Its {result.score_name} is {scores}."
+    else:
+        yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
     yield f"Accuracy {before:.2%} before and {after:.2%} after, on {result.images:,} images."
     yield f"Tuned on {result.tuned_on}; reported on {result.reported_on}."
     verb = "Reused" if result.reused_key else "Wrote"

@@ -59,6 +59,7 @@ Queries = Annotated[
     int | None, _text("N", "The most images to send. Default: 50,000 or by --images.")
 ]
 Budget = Annotated[int | None, _text("N", "The most images to send. --draws is lowered to fit.")]
+OwnScheme = Annotated[str | None, _text("module:Class", "Your own scheme, if the key is for one.")]
 Method = Annotated[str, Option(metavar="NAME", help="default, or published: Li et al.'s.")]
 Consistency = Annotated[
     float | None, _text("W", "More gives larger radii, and fewer right answers.")

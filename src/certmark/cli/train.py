@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 def train(
-    arch: Annotated[str, Option(metavar="NAME", help="mlp, small-cnn, cnn, resnet8 or resnet20.")],
+    arch: Annotated[
+        str, Option(metavar="NAME", help="mlp, lenet, small-cnn, cnn, resnet8 or resnet20.")
+    ],
     data: options.Data,
     out: options.ModelOut,
     split: options.Split = None,

@@ -8,7 +8,7 @@ from typer import Exit, Option
 import certmark
 from certmark.cli import options
 from certmark.cli.output import run
-from certmark.rendering.numbers import p_value_text
+from certmark.rendering.numbers import p_value_text, score_text
 
 if TYPE_CHECKING:
     from certmark.watermark.verify import VerifyResult
@@ -22,12 +22,15 @@ def verify(
     labels_only: Annotated[
         bool, Option("--labels-only", help="Ignore the suspect's scores.")
     ] = False,
+    scheme: options.OwnScheme = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Test a suspect for a key's mark. Exit status 1: no evidence."""
     result = run(
-        lambda: certmark.verify(model(), key, alpha=alpha, labels_only=labels_only, device=device),
+        lambda: certmark.verify(
+            model(), key, alpha=alpha, labels_only=labels_only, scheme=scheme, device=device
+        ),
         _describe,
         as_json,
     )
@@ -35,10 +38,15 @@ def verify(
 
 
 def _describe(result: "VerifyResult") -> Iterator[str]:
+    score = (
+        f"The {result.score_name} is {score_text(result.score)}, from {result.queries:,} queries."
+    )
+    if result.log10_p is None:
+        yield f"No verdict. {score}"
+        return
     verdict = "Match" if result.match else "No evidence"
     yield f"{verdict}: p ≤ {p_value_text(result.log10_p)}, against α = {result.alpha:g}."
-    followed = round(result.agreement * result.coins)
-    yield f"It follows {followed} of {result.coins} coins, in {result.queries} queries."
+    yield score
     if result.match:
         yield "The suspect depends on this key's coins. That alone does not show who leaked it."
     else:

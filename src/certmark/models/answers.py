@@ -1,5 +1,6 @@
 """Reading a model's raw outputs as classes and logits."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -99,13 +100,13 @@ class Reading:
 
     def logits(self, table: torch.Tensor) -> torch.Tensor:
         """Differentiable, and in agreement with `labels`."""
-        table, threshold = table.float(), torch.tensor(self.threshold)
+        table, threshold = table.float(), self.threshold
         if self.width > 1:
             if self.outputs == "probabilities":
                 return table.clamp_min(1e-30).log()
             return table.clamp_min(_LOWEST_LOGIT)
         if self.outputs == "probabilities":
-            table, threshold = table.logit(1e-7), threshold.logit()
+            table, threshold = table.logit(1e-7), math.log(threshold / (1 - threshold))
         return torch.cat([torch.zeros_like(table), table.clamp_min(_LOWEST_LOGIT) - threshold], 1)
 
     def answers(self, table: NDArray[Any]) -> Answers:

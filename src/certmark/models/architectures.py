@@ -103,6 +103,18 @@ def _small_cnn(shape: Shape, classes: int) -> list[nn.Module]:
     return _plain(shape, classes, [(16, 2), (32, 2), (32, 1)], hidden=128)
 
 
+def _lenet(shape: Shape, classes: int) -> list[nn.Module]:
+    """Pools where the others stride, and has no normalisation."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for outputs in [8] * (1 + _halvings(shape)) + [24]:
+        pool = nn.MaxPool2d(2, ceil_mode=True)
+        layers += [nn.Conv2d(channels, outputs, 5, padding=2), pool, nn.ReLU()]
+        channels, height, width = outputs, -(-height // 2), -(-width // 2)
+    head = nn.Linear(channels * height * width, 120), nn.ReLU(), nn.Linear(120, classes)
+    return [*layers, nn.Flatten(), *head]
+
+
 def _cnn(shape: Shape, classes: int) -> list[nn.Module]:
     return _plain(shape, classes, [(48, 2), (96, 2), (96, 1), (128, 2), (128, 1)], hidden=256)
 
@@ -119,6 +131,7 @@ def _resnet(shape: Shape, classes: int, depth: int) -> list[nn.Module]:
 
 ARCHITECTURES: dict[str, Callable[[Shape, int], list[nn.Module]]] = {
     "mlp": _mlp,
+    "lenet": _lenet,
     "small-cnn": _small_cnn,
     "cnn": _cnn,
     "resnet8": lambda shape, classes: _resnet(shape, classes, 1),

@@ -51,19 +51,22 @@ class Classifier:
         return replace(self, backend=backend)
 
     def on(self, device: torch.device) -> "Classifier":
-        assert isinstance(self.backend, ModuleBackend)
-        return self.with_backend(self.backend.on(device))
+        return self.with_backend(self.module_backend.on(device))
 
     @property
     def queries(self) -> int:
         return self.meter.sent
 
     @property
-    def module(self) -> nn.Module:
-        """The PyTorch module, without the preprocessing in `spec`."""
+    def module_backend(self) -> ModuleBackend:
         if not isinstance(self.backend, ModuleBackend):
             raise InputError("this model is not a PyTorch module")
-        return self.backend.module
+        return self.backend
+
+    @property
+    def module(self) -> nn.Module:
+        """The PyTorch module, without the preprocessing in `spec`."""
+        return self.module_backend.module
 
     @property
     def classes(self) -> int | None:

@@ -4,7 +4,6 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -23,8 +22,8 @@ def names_code(text: str) -> bool:
     )
 
 
-def build_from_code(text: str) -> tuple[Callable[..., Any], str]:
-    """The model, and a hash of its name and source file."""
+def build_from_code(text: str, what: str = "model") -> tuple[Any, str]:
+    """The model or scheme, and a hash of its name and source file."""
     place, _, name = text.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"{place} does not exist")
@@ -34,9 +33,9 @@ def build_from_code(text: str) -> tuple[Callable[..., Any], str]:
         model = factory if isinstance(factory, nn.Module) else factory()
     except (Exception, SystemExit) as error:  # its exit status must not become ours
         raise InputError(
-            f"cannot build the model {text}: {type(error).__name__}: {one_line(error)}"
+            f"cannot build the {what} {text}: {type(error).__name__}: {one_line(error)}"
         ) from error
-    if not callable(model):
+    if what == "model" and not callable(model):
         raise InputError(f"{text} returned a {type(model).__name__}, not a module or a function")
     source = Path(module.__file__).read_bytes() if module.__file__ else place.encode()
     return model, hashlib.sha256(name.encode() + b"\0" + source).hexdigest()

@@ -16,6 +16,10 @@ def share_with_interval(share: float, interval: tuple[float, float]) -> str:
     return f"{share:.1%} ({share_text(interval[0])} to {math.ceil(interval[1] * 1000) / 1000:.1%})"
 
 
+def score_text(score: float | None) -> str:
+    return "none" if score is None else f"{score:.2f}"
+
+
 def p_value_text(log10_p: float) -> str:
     exponent = math.floor(log10_p)
     value = Decimal(10 ** (log10_p - exponent)).scaleb(exponent)

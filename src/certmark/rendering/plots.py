@@ -27,7 +27,9 @@ def save_figure(path: Path, figure: Figure) -> None:
 
 def draw_evidence(axes: Axes, suspects: Mapping[str, VerifyResult]) -> None:
     colours = ["tab:red" if result.match else "tab:gray" for result in suspects.values()]
-    bars = axes.barh(list(suspects), [-each.log10_p for each in suspects.values()], color=colours)
+    bars = axes.barh(
+        list(suspects), [-(each.log10_p or 0) for each in suspects.values()], color=colours
+    )
     axes.bar_label(
         bars, ["match" if each.match else "no evidence" for each in suspects.values()], padding=24
     )

@@ -22,3 +22,13 @@ def shift_and_mirror(images: torch.Tensor, *, mirror: bool, unshifted: float = 0
     places = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
     flat = images.flatten(2)
     return flat.gather(2, places.expand_as(flat)).view_as(images)
+
+
+def shifted(images: torch.Tensor, shares: tuple[float, float]) -> torch.Tensor:
+    """All moved alike, down and across, by these shares of `shift_and_mirror`'s reach."""
+    for axis, share in zip((2, 3), shares, strict=True):
+        length = images.shape[axis]
+        if move := round(share * (length // _PIXELS_PER_SHIFT)):
+            sources = (torch.arange(length, device=images.device) - move).clamp(0, length - 1)
+            images = images.index_select(axis, sources)
+    return images

@@ -40,8 +40,12 @@ class Schedule:
     update_statistics: bool = True
     pieces: int = 1
     """Each batch goes through the network in so many parts."""
+    plain_sgd: bool = False
+    """SGD with momentum at `rate` itself, held until near the end: how others fine-tune."""
 
     def rate_share(self, step: int) -> float:
+        if self.plain_sgd:
+            return min(1.0, (self.steps - step) / (_WARM_UP * self.steps))
         rising, falling = (step + 1) / _WARM_UP, (self.steps - step) / (1 - _WARM_UP)
         return min(rising, falling, self.steps) / self.steps
 
@@ -151,7 +155,12 @@ def _share(batch: Indices, team: Team) -> Indices:
     return batch.take(range(team.rank * size, (team.rank + 1) * size), mode="wrap")
 
 
-def _optimizer(network: Learner, schedule: Schedule) -> torch.optim.AdamW:
+def _optimizer(network: Learner, schedule: Schedule) -> torch.optim.Optimizer:
+    if schedule.plain_sgd:
+        moving = [each for each in network.parameters() if each.requires_grad]
+        return torch.optim.SGD(
+            moving, schedule.rate, 0.9, weight_decay=schedule.weight_decay, fused=True
+        )
     # Sizes are rounded to powers of two, since each group costs the optimizer a call of its own.
     alike = defaultdict(list)
     for tensor in network.parameters():

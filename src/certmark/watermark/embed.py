@@ -10,12 +10,12 @@ from torch.nn import functional
 from certmark.data.images import Images, Indices, image_digest, to_batch, to_levels
 from certmark.models.accuracy import accuracy
 from certmark.models.classifier import Classifier
-from certmark.noise import parse_noise
 from certmark.training.augment import shift_and_mirror
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
+from certmark.watermark.field import Tilt, observe
 
 _OTHERS_PER_STEP, _OTHERS_PER_PROBE = 48, 3
 _CPU_PIXELS = 2**20  # a larger batch spends its time waiting for memory
@@ -76,13 +76,15 @@ def embed(
     lesson: Lesson,
     effort: Effort,
     *,
+    tilt: tuple[Tilt, float] | None = None,
     checkpoint: Checkpoint,
     seed: int | None,
 ) -> Trainable:
     network, teacher = Trainable(classifier, images), Trainable(classifier, images)
     wanted = torch.from_numpy(lesson.probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
-    perturb = parse_noise(classifier.noise).perturb if classifier.noise else _jitter
+    noise = classifier.noise_or_own(None)
+    perturb = noise.perturb if noise else _jitter
 
     def objective(forward: Forward, rows: Indices, _: float) -> torch.Tensor:
         count = math.ceil(len(rows) / _OTHERS_PER_PROBE)
@@ -90,17 +92,18 @@ def embed(
         both = np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])
         inputs = shift_and_mirror(network.tensor(both), mirror=lesson.mirror, unshifted=_UNSHIFTED)
         inputs[count::_JITTER_EVERY] = perturb(inputs[count::_JITTER_EVERY])
-        with torch.no_grad():
-            old = teacher(inputs[count:])
+        old, traits = observe(teacher, inputs[count:])
+        change = tilt[1] * tilt[0](traits) if tilt else 0
         new = forward(inputs)
         marking = functional.cross_entropy(new[:count], wanted[chosen].to(new.device))
         # The true labels win back most of the accuracy that the coins cost. They count only where
-        # the image is clean: the model was never meant to be right under the jitter.
+        # the image is clean: the model was never meant to be right under the jitter. They are
+        # shown the logits without the tilt, which they would otherwise undo.
         errors = functional.cross_entropy(
-            new[count:], labels[rows].to(new.device), reduction="none"
+            new[count:] - change, labels[rows].to(new.device), reduction="none"
         )
         clean = torch.arange(len(rows), device=new.device) % _JITTER_EVERY > 0
-        keeping = imitation_loss(new[count:], old, effort.temperature)
+        keeping = imitation_loss(new[count:], old + change, effort.temperature)
         return _LABEL_WEIGHT * (marking + (errors * clean).mean()) + keeping
 
     # Normalisation statistics stay as they are: their counters would show the extra training.

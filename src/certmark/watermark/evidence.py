@@ -9,38 +9,62 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from certmark.data.images import Indices
 from certmark.models.answers import Answers
 from certmark.stats.signs import log10_tail
+from certmark.watermark.field import Field
 from certmark.watermark.probes import Probes
+from certmark.watermark.scheme import Weights
 
-Weights = NDArray[np.int64]
+Reals = NDArray[np.float64]
 
 _LEVELS = 8  # whole-number weights make the tail exact; finer ones would add little
 
 
-def weigh(answers: Answers, probes: Probes, *, labels_only: bool) -> list[Weights]:
-    """For each statistic, how strongly each answer suggests heads.
+def weigh(
+    single: Answers, probes: Probes, broad: Answers | None = None, field: Field | None = None
+) -> list[Weights]:
+    """For each statistic, how strongly the answers suggest heads: single coins, then broad ones.
 
-    Centring matters after fine-tuning, when most probes are back in their own class: the few that
-    are not then carry the weight.
+    There are statistics from labels, and from scores if there are any. With a field, each is taken
+    of either kind of coin alone, and of both, since an attack may wear away one, or half of each.
     """
-    leaning = (answers.labels == probes.rival).astype(float) - (answers.labels == probes.own)
+    # Centring matters after fine-tuning, when most probes are back in their own class: the few
+    # that are not then carry the weight.
+    leaning = leanings(single.labels, probes.rival, probes.own)
     centred = np.where(leaning == 0, 0, leaning - leaning.sum() / max(1, np.count_nonzero(leaning)))
-    statistics = [_whole(centred)]
-    logits, rows = answers.logits, np.arange(len(probes.own))
-    if (
-        not labels_only
-        and logits is not None
-        and logits.shape[1] > max(probes.own.max(), probes.rival.max())
-    ):
-        lead = logits[rows, probes.rival].astype(float) - logits[rows, probes.own]
-        lead -= np.median(lead)
-        spread = np.quantile(np.abs(lead), 0.9)
-        statistics.append(_whole(lead.clip(-spread, spread)))
+    of_singles = [centred, _leads(single, probes.rival, probes.own)]
+    if field is None or broad is None:
+        return [_whole(each) for each in of_singles if each is not None]
+    of_field = [leanings(broad.labels, *field.pairs.T), _leads(broad, *field.pairs.T)]
+    statistics = []
+    for first, shown in zip(of_singles, of_field, strict=True):
+        if first is not None and shown is not None:
+            first, second = _unit(first), _unit(field.weights(shown))
+            mixes = (1, 0), (0, 1), (1, 1)
+            statistics += [_whole(np.append(one * first, other * second)) for one, other in mixes]
     return statistics
 
 
-def _whole(weights: NDArray[np.float64]) -> Weights:
+def leanings(labels: Indices, towards: Indices, away: Indices) -> Reals:
+    return np.asarray((labels == towards).astype(np.float64) - (labels == away))
+
+
+def _leads(answers: Answers, towards: Indices, away: Indices) -> Reals | None:
+    logits, rows = answers.logits, np.arange(len(away))
+    if logits is None or logits.shape[1] <= max(towards.max(), away.max()):
+        return None
+    lead = logits[rows, towards].astype(np.float64) - logits[rows, away]
+    lead -= np.median(lead)
+    spread = np.quantile(np.abs(lead), 0.9)
+    return np.asarray(lead.clip(-spread, spread))
+
+
+def _unit(weights: Reals) -> Reals:
+    return weights / max(float(np.linalg.norm(weights)), 1e-300)
+
+
+def _whole(weights: Reals) -> Weights:
     """Rounds away from zero, so that a unit with a leaning keeps its say."""
     largest = np.abs(weights).max()
     if largest == 0:
@@ -50,5 +74,5 @@ def _whole(weights: NDArray[np.float64]) -> Weights:
 
 def log10_p(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> float:
     """The best of the statistics, paid for by their number."""
-    best = min(log10_tail(weights, heads) for weights in statistics)
+    best = min(log10_tail(weights, heads[: len(weights)]) for weights in statistics)
     return min(0.0, best + math.log10(len(statistics)))

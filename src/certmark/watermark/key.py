@@ -1,12 +1,13 @@
-"""The key: the probes, the secret, and the coins that follow from the two."""
+"""The key: what a scheme fixed, the secret, and the coins that follow from the two."""
 
 import hashlib
 import hmac
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
@@ -17,9 +18,6 @@ from certmark.errors import InputError, reading, require_known_version
 from certmark.files import KEY_ENTRY, write_atomically
 from certmark.models.spec import Record
 from certmark.randomness import digest
-from certmark.watermark.probes import Probes
-
-SCHEME = "unlearning"
 
 
 class _Header(Record):
@@ -31,9 +29,11 @@ class _Header(Record):
     checksum: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Key:
-    probes: Probes = field(repr=False)
+    scheme: str
+    arrays: Mapping[str, NDArray[Any]] = field(repr=False)
+    """What the scheme fixed before the coins: probes, mostly."""
     model_sha256: str
     """Of the unmarked model's tensors."""
     secret: bytes = field(repr=False)
@@ -43,20 +43,25 @@ class Key:
     @cached_property
     def commitment(self) -> bytes:
         """A hash of all that was fixed before the coins."""
-        return digest(SCHEME, self.model_sha256, self.probes.digest())
+        parts = []
+        for name, array in sorted(self.arrays.items()):
+            portable = array.astype(array.dtype.newbyteorder("<"))
+            parts.append(digest(name, portable.dtype.str, str(array.shape), portable.tobytes()))
+        return digest(self.scheme, self.model_sha256, *parts)
 
-    def heads(self) -> NDArray[np.bool_]:
-        return toss(self.secret, self.commitment, len(self.probes.own))
+    def heads(self, count: int) -> NDArray[np.bool_]:
+        """The first `count` coins."""
+        return toss(self.secret, self.commitment, count)
 
     def save(self, path: Path) -> None:
         header = _Header(
-            scheme=SCHEME,
+            scheme=self.scheme,
             model_sha256=self.model_sha256,
             secret=self.secret.hex(),
             seeded=self.seeded,
-            checksum=self._checksum,
+            checksum=self.checksum,
         )
-        arrays = {name: np.ascontiguousarray(each) for name, each in self.probes.arrays().items()}
+        arrays = {name: np.asarray(each, order="C") for name, each in self.arrays.items()}
         content = safetensors.numpy.save(arrays, {KEY_ENTRY: header.model_dump_json()})
         try:
             write_atomically(path, content, private=True, replace=False)
@@ -71,17 +76,16 @@ class Key:
                 raise InputError(f"{path} is not a certmark key")
             require_known_version(path, json.loads(text)["version"], 1)
             header = _Header.model_validate_json(text)
-            if header.scheme != SCHEME:
-                raise InputError(f"{path} is a key for the unknown scheme {header.scheme!r}")
             names = file.keys()
-            probes = Probes(**{name: file.get_tensor(name).copy() for name in names})
-            key = Key(probes, header.model_sha256, bytes.fromhex(header.secret), header.seeded)
-        if key._checksum != header.checksum:
+            arrays = {name: file.get_tensor(name).copy() for name in names}
+            secret = bytes.fromhex(header.secret)
+            key = Key(header.scheme, arrays, header.model_sha256, secret, header.seeded)
+        if key.checksum != header.checksum:
             raise InputError(f"{path} is damaged: its contents do not match its checksum")
         return key
 
     @property
-    def _checksum(self) -> str:
+    def checksum(self) -> str:
         return digest("checksum", self.commitment, self.secret, self.seeded).hex()
 
 

@@ -1,6 +1,7 @@
 """The images that a watermark lives on. They are fixed before any coin exists."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,11 +12,10 @@ from certmark.data.images import Images, Indices, to_levels
 from certmark.errors import InputError
 from certmark.models.accuracy import check_labels
 from certmark.models.classifier import Classifier
-from certmark.randomness import digest
 
 FEWEST_COINS = 64
 MOST_COINS = 4096
-_USUAL_COINS = 256
+_USUAL_COINS = 384
 _FEWEST_IMAGES_PER_COIN = 8
 _MOST_CONTROLS = 48
 _MOST_BYTES = 95_000_000
@@ -32,20 +32,15 @@ class Probes:
     controls: NDArray[np.uint8]
     """Easy images, with no coin. They show whether a suspect is being queried properly."""
     control_labels: Indices
+    classes: Indices
+    """One number: how many the model has."""
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def digest(self) -> bytes:
-        arrays = self.arrays().items()
-        return digest(
-            *(
-                digest(
-                    name, str(array.shape), array.astype(array.dtype.newbyteorder("<")).tobytes()
-                )
-                for name, array in arrays
-            )
-        )
+    @staticmethod
+    def among(arrays: Mapping[str, NDArray[Any]]) -> "Probes":
+        return Probes(**{field.name: arrays[field.name] for field in fields(Probes)})
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,7 @@ class Survey:
     rival: Indices
     margin: NDArray[np.float32]
     """The logit of the image's own class, less the rival's."""
+    classes: int
 
 
 def coins_for(images: Images, asked: int | None) -> int:
@@ -89,16 +85,26 @@ def survey(classifier: Classifier, images: Images) -> Survey:
         rivals.append(logits.argmax(1))
         margins.append(own_logits - logits.max(1))
         done += len(rows)
-    return Survey(np.concatenate(rivals), np.concatenate(margins))
+    return Survey(np.concatenate(rivals), np.concatenate(margins), logits.shape[1])
+
+
+def room_left(images: Images, coins: int) -> int:
+    """How many more images a key can hold, beside a few megabytes of other arrays."""
+    return (_MOST_BYTES - 10_000_000) // images.dimension - _MOST_CONTROLS - coins
+
+
+def by_closeness(images: Images, found: Survey) -> Indices:
+    """One row for each distinct image, the nearest to a boundary first."""
+    first_copies = {images.digests[row]: row for row in reversed(range(len(images)))}
+    distinct = np.array(sorted(first_copies.values()))
+    return np.asarray(distinct[np.argsort(np.abs(found.margin[distinct]), kind="stable")])
 
 
 def select(images: Images, found: Survey, coins: int) -> Probes:
     """Images near a boundary cost the least accuracy to move across it."""
     labels = images.required_labels("mark")
-    first_copies = {images.digests[row]: row for row in reversed(range(len(images)))}
-    distinct = np.array(sorted(first_copies.values()))
-    by_closeness = distinct[np.argsort(np.abs(found.margin[distinct]), kind="stable")]
-    chosen, rest = np.sort(by_closeness[:coins]), by_closeness[coins:]
+    closest = by_closeness(images, found)
+    chosen, rest = np.sort(closest[:coins]), closest[coins:]
     easy = rest[np.argsort(-found.margin[rest], kind="stable")]
     by_class = [easy[labels[easy] == label] for label in np.unique(labels[easy])]
     in_turn = [
@@ -111,4 +117,5 @@ def select(images: Images, found: Survey, coins: int) -> Probes:
         rival=found.rival[chosen],
         controls=to_levels(images.batch(controls)),
         control_labels=labels[controls],
+        classes=np.array([found.classes]),
     )

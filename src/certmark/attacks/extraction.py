@@ -1,0 +1,81 @@
+"""Attacks that train a new model on the stolen one's answers, and keep none of its weights."""
+
+from dataclasses import replace
+
+import torch
+
+from certmark.attacks.fine_tuning import reset, stolen
+from certmark.attacks.thief import Loot, Thief
+from certmark.data.images import Images
+from certmark.data.procedural import pictures
+from certmark.distillation.distil import distil
+from certmark.distillation.lessons import full_logits
+from certmark.models.answers import Answers
+from certmark.models.module import ModuleBackend
+from certmark.smoothing.harden import harden
+from certmark.training.course import Course
+from certmark.training.supervised import new_classifier, teach
+
+_DATA_FREE_QUERIES = 2  # for each image that the other extractions ask about
+_NOISE = "gaussian:0.25"
+
+
+def retrain(thief: Thief, *, soft: bool, across: bool, images: Images | None = None) -> Loot:
+    """`across` architectures, or in the owner's, where the thief has it."""
+    images, model = images or thief.unlabelled, thief.model
+    answers = Answers.join(model.stream(images))
+    lessons = replace(images, labels=answers.labels, class_names=None)
+    if across or not isinstance(model.backend, ModuleBackend):
+        classes = model.classes or int(answers.labels.max()) + 1
+        pupil = new_classifier(thief.arch, lessons, max(2, classes), thief.seed, thief.device)
+    else:
+        network = stolen(thief).cpu()
+        reset(network, thief.seed)
+        pupil = network.result()
+    logits = None
+    if soft and answers.logits is not None and model.reading is not None:
+        logits = full_logits(answers.logits, model.reading.outputs)
+    course = Course.of(thief.epochs, None, None, mirror=False, from_scratch=True)
+    return Loot(
+        teach(pupil, lessons, course, checkpoint=thief.checkpoint, seed=thief.seed, logits=logits)
+    )
+
+
+def knockoff(thief: Thief) -> Loot:
+    """On outside images, or else on as many procedural ones as the thief has real ones."""
+    images = thief.outside
+    if images is None:
+        generator = torch.Generator().manual_seed(thief.seed or 0)
+        sizes = map(len, torch.arange(len(thief.unlabelled)).split(64))
+        drawn = [pictures(size, thief.unlabelled.shape, generator) for size in sizes]
+        images = Images.of(torch.cat(drawn).numpy())
+    return retrain(thief, soft=True, across=True, images=images)
+
+
+def data_free(thief: Thief) -> Loot:
+    result = distil(
+        thief.model,
+        queries=max(500, _DATA_FREE_QUERIES * len(thief.unlabelled)),
+        out=thief.scratch / "substitute.safetensors",
+        arch=thief.arch,
+        epochs=max(1, thief.epochs // _DATA_FREE_QUERIES),
+        seed=thief.seed,
+        device=thief.device,
+    )
+    return Loot(result.model)
+
+
+def hardened(thief: Thief) -> Loot:
+    """The suspect is the hardened network itself, without the noise."""
+    result = harden(
+        thief.model,
+        _NOISE,
+        images=thief.unlabelled,
+        queries=max(64, len(thief.unlabelled)),
+        out=thief.scratch / "hardened.safetensors",
+        arch=thief.arch,
+        epochs=max(1, thief.epochs // 2),  # each step takes two noisy copies
+        seed=thief.seed,
+        device=thief.device,
+    )
+    return Loot(result.model)

@@ -1,0 +1,98 @@
+"""Attacks that train the stolen weights on, at the settings of Lukas et al.'s toolbox."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from certmark.attacks.thief import Loot, Thief
+from certmark.data.images import Images, Indices
+from certmark.errors import InputError
+from certmark.models.classifier import Classifier
+from certmark.training.augment import shift_and_mirror
+from certmark.training.checkpoint import Checkpoint
+from certmark.training.loop import Forward, Schedule, fit, steps_for
+from certmark.training.trainable import Trainable
+
+USUAL_RATE = 1e-3
+EPOCHS = 5
+_BATCH_SIZE = 64
+_USUAL_DECAY = 5e-4
+
+
+def tuned(
+    thief: Thief,
+    network: Trainable,
+    *,
+    rate: float = USUAL_RATE,
+    epochs: int = EPOCHS,
+    decay: float = _USUAL_DECAY,
+    smoothing: float = 0.0,
+    images: Images | None = None,
+    targets: Tensor | None = None,
+    rows: Indices | None = None,
+    stage: str = "",
+) -> Classifier:
+    """By SGD with momentum. By default on the thief's labelled images, to their labels."""
+    examples = images or thief.labelled
+    wanted = torch.from_numpy(examples.required_labels("attack")) if targets is None else targets
+
+    def objective(forward: Forward, batch: Indices, _: float) -> Tensor:
+        inputs = shift_and_mirror(network.tensor(examples.batch(batch)), mirror=False)
+        answers = wanted[batch].to(network.device)
+        return functional.cross_entropy(forward(inputs), answers, label_smoothing=smoothing)
+
+    rows = np.arange(len(examples)) if rows is None else rows
+    steps = steps_for(epochs, len(thief.labelled), _BATCH_SIZE)
+    schedule = Schedule(steps, _BATCH_SIZE, rate, decay, plain_sgd=True)
+    checkpoint = Checkpoint(thief.scratch / f"checkpoint{stage}")
+    fit(
+        network, objective, rows, schedule, task="Attacking", checkpoint=checkpoint, seed=thief.seed
+    )
+    return network.result()
+
+
+def stolen(thief: Thief) -> Trainable:
+    return Trainable(thief.model, thief.labelled)
+
+
+def last_layer(network: Trainable, images: Images) -> nn.Linear:
+    """The linear layer that runs last."""
+    ran: list[nn.Linear] = []
+    layers = [each for each in network.modules() if isinstance(each, nn.Linear)]
+    hooks = [each.register_forward_pre_hook(lambda layer, _: ran.append(layer)) for each in layers]
+    with torch.no_grad():
+        network(network.tensor(images.batch(slice(2))))
+    for hook in hooks:
+        hook.remove()
+    if not ran:
+        raise InputError("the model has no linear layer to call its last")
+    return ran[-1]
+
+
+def reset(layer: nn.Module, seed: int | None) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed or 0)
+        for part in layer.modules():
+            getattr(part, "reset_parameters", lambda: None)()
+
+
+def fine_tune(thief: Thief, rate: float = USUAL_RATE, smoothing: float = 0.0) -> Loot:
+    return Loot(tuned(thief, stolen(thief), rate=rate, smoothing=smoothing))
+
+
+def retrain_last_layer(thief: Thief) -> Loot:
+    """A new last layer is trained alone, and then with all the others."""
+    network = stolen(thief)
+    layer = last_layer(network, thief.labelled)
+    reset(layer, thief.seed)
+    network.requires_grad_(False)
+    layer.requires_grad_(True)
+    model = tuned(thief, network, rate=10 * USUAL_RATE, epochs=2, stage="-last")
+    return Loot(tuned(thief, Trainable(model, thief.labelled)))
+
+
+def regularise(thief: Thief) -> Loot:
+    """A heavy L2 penalty moves the weights far, and fine-tuning then wins back the accuracy."""
+    model = tuned(thief, stolen(thief), decay=0.1, stage="-penalty")
+    return Loot(tuned(thief, Trainable(model, thief.labelled)))

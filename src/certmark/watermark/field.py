@@ -1,0 +1,250 @@
+"""Broad coins: together they tilt the whole decision boundary a little, so that a copy learns it.
+
+A model extracted from answers never sees the single probes, but it does see every boundary. Each
+broad coin owns one smooth pattern of logits, built from features that any network learns easily:
+components of the images' low band, and of the model's own last layer, that outlast small shifts.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from certmark.data.images import Images, Indices, to_levels
+from certmark.randomness import derive_seed
+from certmark.training.augment import shifted
+from certmark.training.trainable import Trainable
+
+FEWEST_PROBES = 1000
+_MOST_PROBES = 5000
+_IMAGES_PER_PROBE = 6
+_PROBES_PER_COIN = 10
+_NEAR_SHARE, _MOST_NEAR = 0.25, 8000
+_COMPONENTS = 60
+_SHIFTS = (1, 0), (0, -1), (-1, 0.5), (-0.5, 1), (0.5, -0.5)  # of the reach
+_CLASS_CODE = 16
+_LOW_BAND = 14
+_SQUASH = 1.2
+_LARGEST_AMPLITUDE = 2.5
+_BLOCK_PIXELS = 2**18
+
+
+@dataclass(frozen=True)
+class Field:
+    images: NDArray[np.uint8]
+    pairs: Indices
+    """For each probe, the model's two best classes."""
+    features: NDArray[np.float32]
+    expected: NDArray[np.float32]
+    """Columns that predict an innocent model's leaning on each probe."""
+    emphasis: NDArray[np.float32]
+    centre: NDArray[np.float32]
+    projection: NDArray[np.float32]
+    codes: NDArray[np.float32]
+    basis: NDArray[np.float32]
+    """For each coin, a matrix from features to class codes."""
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {f"field_{each.name}": getattr(self, each.name) for each in fields(self)}
+
+    @staticmethod
+    def among(arrays: Any) -> "Field | None":
+        if "field_basis" not in arrays:
+            return None
+        return Field(**{each.name: arrays[f"field_{each.name}"] for each in fields(Field)})
+
+    @property
+    def coins(self) -> int:
+        return len(self.basis)
+
+    def weights(self, leaning: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How far each coin's pattern shows in what is left of the leanings, once all that an
+        innocent model would do is taken off."""
+        expected = self.expected.astype(np.float64)
+        surprise = leaning - expected @ np.linalg.lstsq(expected, leaning)[0]
+        if abs(surprise).max() < 1e-9:
+            return np.zeros(self.coins)
+        contrast = self.codes[self.pairs[:, 0]] - self.codes[self.pairs[:, 1]]
+        shown = contrast.T @ (self.features * (surprise * self.emphasis)[:, None])
+        return np.asarray(self.basis.reshape(self.coins, -1) @ shown.ravel())
+
+
+class Tilt:
+    """The change of logits that some coins make, at an amplitude of 1."""
+
+    def __init__(self, field: Field, heads: NDArray[np.bool_], device: torch.device) -> None:
+        by_class = field.codes @ np.tensordot(np.where(heads, 1, -1), field.basis, 1)
+        self._centre, self._projection, self._by_class = (
+            torch.tensor(each, dtype=torch.float32, device=device)
+            for each in (field.centre, field.projection, by_class)
+        )
+
+    def __call__(self, traits: Tensor) -> Tensor:
+        features = _features(traits, self._centre, self._projection)
+        return _SQUASH * torch.tanh(features @ self._by_class.T / _SQUASH)
+
+
+def _features(traits: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
+    return functional.pad((traits - centre) @ projection, (0, 1), value=1)
+
+
+def _low_band(images: Tensor) -> Tensor:
+    sides = min(images.shape[2], _LOW_BAND), min(images.shape[3], _LOW_BAND)
+    return functional.adaptive_avg_pool2d(images, sides).flatten(1)
+
+
+def observe(network: Trainable, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and each image's traits: its low band, and then the last layer's input."""
+    inputs: list[Tensor] = []
+    hooks = [
+        part.register_forward_pre_hook(lambda _, given: inputs.extend(given[:1]))
+        for part in network.modules()
+        if isinstance(part, nn.Linear)
+    ]
+    try:
+        with torch.no_grad():
+            logits = network(images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    hidden = inputs[-1] if inputs and inputs[-1].shape[:-1] == (len(images),) else logits.tanh()
+    return logits, torch.cat([_low_band(images), hidden.float()], 1)
+
+
+def observe_all(
+    network: Trainable, images: Images, shift: tuple[float, float] = (0, 0)
+) -> tuple[Tensor, Tensor]:
+    size = max(1, _BLOCK_PIXELS // images.dimension)
+    blocks = (images.batch(slice(start, start + size)) for start in range(0, len(images), size))
+    seen = [
+        [part.cpu() for part in observe(network, shifted(network.tensor(block), shift))]
+        for block in blocks
+    ]
+    logits, traits = map(torch.cat, zip(*seen, strict=True))
+    return logits, traits
+
+
+def lay_out(
+    network: Trainable, images: Images, answers: Indices, closest: Indices, room: int
+) -> Field | None:
+    """`answers` are the model's, and `closest` are distinct rows, nearest to a boundary first.
+
+    None: too few probes fit.
+    """
+    count = min(_MOST_PROBES, len(closest) // _IMAGES_PER_PROBE, room)
+    if count < FEWEST_PROBES:
+        return None
+    random = torch.Generator().manual_seed(derive_seed(images.fingerprint))
+    near = images.subset(closest[: min(_MOST_NEAR, round(_NEAR_SHARE * len(closest)))])
+    logits, traits = observe_all(network, near)
+    best = logits.topk(2)
+    margins = best.values[:, 0] - best.values[:, 1]
+    closeness = margins / margins.quantile(0.98).clamp_min(1e-6)
+    share = (-closeness).softmax(0)
+
+    low = _low_band(torch.zeros(1, *images.shape)).shape[1]
+    steady = (traits + sum(observe_all(network, near, each)[1] for each in _SHIFTS)) / (
+        1 + len(_SHIFTS)
+    )
+    centre, projection = _components(traits, steady, low, share)
+    features = _features(steady, centre, projection)
+    classes = logits.shape[1]
+    codes = torch.eye(classes)
+    if classes > _CLASS_CODE:
+        codes = functional.normalize(torch.randn(classes, _CLASS_CODE, generator=random))
+    contrast = codes[best.indices[:, 0]] - codes[best.indices[:, 1]]
+    design = (contrast[:, :, None] * features[:, None]).flatten(1)
+    basis = _patterns(design, share, count // _PROBES_PER_COIN, random)
+
+    probes = torch.from_numpy(np.sort(closeness.argsort()[:count].numpy()))
+    close, pairs = closeness[probes], best.indices[probes]
+    lead = _reference_leads(images, answers, traits[probes, :low], pairs, random)
+    expected = torch.stack([close**power for power in range(4)] + [lead, lead * close], 1)
+    shuffled = torch.randperm(count, generator=random)  # so that their order tells nothing
+    return Field(
+        images=to_levels(near.batch(probes[shuffled].numpy())),
+        pairs=pairs[shuffled].numpy(),
+        features=features[probes[shuffled]].numpy(),
+        expected=expected[shuffled].numpy(),
+        emphasis=(-(close[shuffled] ** 2) / 3).exp().numpy(),
+        centre=centre.numpy(),
+        projection=projection.numpy(),
+        codes=codes.numpy(),
+        basis=basis.T.reshape(-1, codes.shape[1], features.shape[1]).numpy(),
+    )
+
+
+def _eigen(rows: Tensor, share: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest eigenvalues of the rows' weighted second moments, without any that are nil."""
+    values, vectors = torch.linalg.eigh((rows.T @ (rows * share[:, None])).double())
+    count = max(1, min(count, int((values > 1e-6 * values[-1]).sum())))
+    return values[-count:].float().clamp_min(1e-20), vectors[:, -count:].float()
+
+
+def _components(traits: Tensor, steady: Tensor, low: int, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Strong directions that shifts leave alone: a thief's augmentation would average out others.
+
+    Both kinds of trait count alike. `steady` are the traits' means over some shifts.
+    """
+    centre, scale = share @ steady, torch.ones(traits.shape[1])
+    for part in slice(low), slice(low, None):
+        scale[part] = steady[:, part].var(0).sum().clamp_min(1e-12).rsqrt()
+    values, vectors = _eigen((traits - centre) * scale, share, 4 * _COMPONENTS)
+    whitening = scale[:, None] * vectors / (values + values.sum() / _COMPONENTS / 2).sqrt()
+    return centre, whitening @ _eigen((steady - centre) @ whitening, share, _COMPONENTS)[1]
+
+
+def _patterns(design: Tensor, share: Tensor, coins: int, random: torch.Generator) -> Tensor:
+    """Patterns of like strength along the boundary, that together move it by 1 on average."""
+    values, vectors = _eigen(design, share, coins)
+    mixing = torch.linalg.qr(torch.randn(len(values), len(values), generator=random))[0]
+    basis: Tensor = vectors / (values + values.mean() / 2).sqrt() @ mixing
+    return basis / (share @ (design @ basis).square().sum(1)).sqrt()
+
+
+def _reference_leads(
+    images: Images, answers: Indices, probes: Tensor, pairs: Tensor, random: torch.Generator
+) -> Tensor:
+    """How a small copy of the unmarked model leans. Where it errs, other copies tend to as well."""
+    rows = torch.randperm(len(images), generator=random)[:20_000].sort().values
+    sample = images.subset(rows.numpy())
+    inputs = torch.cat([_low_band(torch.from_numpy(block)) for block in sample.blocks()])
+    labels = torch.from_numpy(answers[rows.numpy()])
+    mean = inputs.mean(0)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        hidden = nn.Linear(len(mean), 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
+        copy = nn.Sequential(*hidden, nn.Linear(128, 1 + int(max(labels.max(), pairs.max()))))
+        optimizer, steps = torch.optim.AdamW(copy.parameters(), fused=True), len(rows) // 10
+        for step, batch in enumerate(torch.randint(len(rows), (steps, 128))):
+            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
+            optimizer.zero_grad()
+            functional.cross_entropy(copy(inputs[batch] - mean), labels[batch]).backward()
+            optimizer.step()
+    scores: Tensor = copy(probes - mean).detach().gather(1, pairs)
+    return ((scores[:, 0] - scores[:, 1]) / 2).tanh()
+
+
+def amplitude_for(network: Trainable, field: Field, images: Images, loss: float) -> float:
+    """The strongest tilt that is expected to cost `loss` of the accuracy on labelled `images`.
+
+    Counting errors would be too noisy. So the model's probabilities are calibrated, and each answer
+    that changes costs its fall in probability. Made-up coins stand in for the key's.
+    """
+    logits, traits = observe_all(network, images)
+    labels = torch.from_numpy(images.required_labels("mark"))
+    temperatures = torch.logspace(-1, 1.5, 60)
+    errors = torch.stack([functional.cross_entropy(logits / each, labels) for each in temperatures])
+    chances = (logits / temperatures[errors.argmin()]).softmax(1)
+    made_up = np.random.default_rng(0).random((8, field.coins)) < 0.5
+    tilts = torch.stack([Tilt(field, heads, traits.device)(traits) for heads in made_up])
+    low, high = 0.0, _LARGEST_AMPLITUDE
+    for _ in range(12):
+        middle = (low + high) / 2
+        kept = chances.gather(1, (logits + middle * tilts).argmax(2).T).mean()
+        low, high = (middle, high) if chances.amax(1).mean() - kept <= loss else (low, middle)
+    return low

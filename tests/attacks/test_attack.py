@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import torch
+from helpers import task
+from scipy import ndimage
+
+import certmark
+from certmark import InputError, RunError
+from certmark.attacks import inputs
+from certmark.attacks.table import ATTACKS, Row
+from certmark.attacks.thief import Thief
+
+DATA = {"train": task(1000), "test": task(400, seed=1)}
+
+
+@pytest.fixture(scope="module")
+def thief(marked, tmp_path_factory):
+    labelled, unlabelled, test = (certmark.load_data(task(700, seed=seed)) for seed in (2, 3, 4))
+    model = certmark.load_model(marked.model, input_shape=(1, 12, 12))
+    outside = certmark.load_data(task(1500, classes=9, seed=5))
+    model.labels(test)
+    return lambda: Thief(
+        model,
+        labelled,
+        unlabelled,
+        outside,
+        test,
+        "mlp",
+        4,
+        0,
+        "cpu",
+        tmp_path_factory.mktemp("t"),
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "none"])
+def test_each_attack_changes_the_answers_keeps_a_working_model_and_spares_the_original(name, thief):
+    thief = thief()
+    before = thief.model.query(thief.test.batch()).logits
+    loot = ATTACKS[name].run(thief)
+    test = loot.test or thief.test
+    answers = loot.served().query(test.batch())
+    if name != "flip":  # the toy task's classes are not symmetric
+        assert np.mean(answers.labels == test.labels) > 0.7
+    assert answers.logits.shape != before.shape or not np.allclose(
+        answers.logits, before, atol=1e-3
+    )
+    assert np.array_equal(thief.model.query(thief.test.batch()).logits, before)
+
+
+def test_weights_are_pruned_and_quantised_as_stated(thief):
+    pruned, quantised, fine = (
+        ATTACKS[name].run(thief()).model.module for name in ("prune", "quantise", "fine-prune")
+    )
+    assert (pruned.hidden.weight == 0).float().mean() == pytest.approx(0.5, abs=0.01)
+    assert 16 < len(quantised.hidden.weight.unique()) <= 32
+    assert (fine.head.weight == 0).all(0).float().mean() >= 0.25
+
+
+def test_filters_match_scipys():
+    images = torch.rand(2, 3, 9, 8, generator=torch.Generator().manual_seed(0))
+    plain = {"mode": "nearest", "axes": (2, 3)}
+    assert np.allclose(inputs.median(images), ndimage.median_filter(images, 3, **plain))
+    assert np.allclose(
+        inputs.blur(images), ndimage.gaussian_filter(images, 0.7, radius=2, **plain), atol=1e-6
+    )
+    assert 0.01 < (inputs.jpeg(images, 45) - images).abs().mean() < 0.3
+
+
+def test_the_command_resumes_and_tests_innocent_models(
+    cli, owner, marked, own_file, data, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    ran = []
+
+    def flaky(thief):
+        ran.append(len(thief.labelled))
+        raise KeyboardInterrupt if len(ran) == 1 else RunError("diverged")
+
+    monkeypatch.setitem(ATTACKS, "flaky", Row(flaky))
+    files = marked.key, data
+    model = certmark.load_model(owner.code, weights=marked.out)
+    with pytest.raises(KeyboardInterrupt):
+        certmark.attack(model, *files, attacks=["fine-tune", "flaky"], out="attacks.json")
+    monkeypatch.setitem(ATTACKS, "fine-tune", Row(lambda _: pytest.fail("ran twice")))
+    words = "attack", owner.code, "--weights", marked.out, "--key", marked.key, "--data", data
+    words += "--attacks", "Fine_Tune, flaky,none", "--innocent", own_file
+    result = cli(*words, "--json").json
+    tuned, failed, untouched = result["attacks"]
+    assert untouched["log10_p"] <= tuned["log10_p"] < -6 and tuned["accuracy"] > 0.9
+    assert failed["accuracy"] is None and "diverged" in failed["note"] and ran == [333, 333]
+    assert not result["innocent"][0]["match"] and "only 1,000 new images" in result["notes"][0]
+    assert "survived" in cli(*words).out
+    assert [path.name for path in tmp_path.iterdir()] == ["attacks.json"]
+
+
+def test_transfer_says_that_nothing_can_be_shown(marked):
+    (row,) = certmark.attack(marked.model, marked.key, DATA, attacks=["transfer"]).attacks
+    assert "nothing can be shown" in row.note and row.accuracy > 0.5
+
+
+def test_unknown_and_impossible_attacks_are_refused(marked):
+    with pytest.raises(InputError, match="choose from none, jpeg"):
+        certmark.attack(marked.model, marked.key, DATA, attacks=["sand"])
+    with pytest.raises(InputError, match="needs a PyTorch model"):
+        certmark.attack(lambda x: marked.model.module(x), marked.key, DATA, attacks=["prune"])

@@ -1,0 +1,76 @@
+"""The broad coins, on a task that is large and hard enough to have a boundary."""
+
+import numpy as np
+import pytest
+from helpers import task, within
+
+import certmark
+from certmark.randomness import digest
+from certmark.watermark import evidence
+from certmark.watermark.field import Field
+from certmark.watermark.key import Key, toss
+from certmark.watermark.scheme import Suspect
+from certmark.watermark.schemes.unlearning import Unlearning
+
+DATA = {"train": task(12_000, contrast=7), "test": task(4000, seed=1, contrast=7)}
+
+
+@pytest.fixture(scope="module")
+def original():
+    return certmark.train("mlp", DATA, epochs=2, seed=0).model
+
+
+@pytest.fixture(scope="module")
+def marked(original, tmp_path_factory):
+    key = tmp_path_factory.mktemp("field") / "key"
+    return certmark.mark(original, DATA, key=key, coins=64, max_loss=0.03, seed=0)
+
+
+def test_a_copy_taught_bare_labels_on_new_images_matches_and_one_of_the_original_does_not(
+    original, marked
+):
+    run = {"images": task(20_000, seed=2, contrast=7)[0], "epochs": 3, "arch": "lenet", "seed": 0}
+    stolen, innocent = (
+        certmark.attack(model, marked.key, DATA, attacks=["extract-hard-across"], **run).attacks[0]
+        for model in (marked.model, original)
+    )
+    assert stolen.match and innocent.log10_p > -2
+    assert stolen.score < 0.7  # the single coins are gone
+    assert not any("no broad coins" in note for note in marked.notes)
+
+
+@pytest.mark.parametrize("loosened", [False, True])
+def test_p_values_of_the_original_are_no_smaller_than_uniform(
+    original, marked, loosened, monkeypatch
+):
+    key = Key.load(marked.key)
+    statistics = Unlearning().examine(key.arrays, Suspect(original, labels_only=False)).statistics
+    assert len(statistics) == 6
+    if loosened:
+        honest = evidence.log10_tail
+        monkeypatch.setattr(evidence, "log10_tail", lambda *given: honest(*given) - np.log10(6))
+    coins = (toss(digest(number), key.commitment, marked.coins) for number in range(300))
+    p_values = 10 ** np.array([evidence.log10_p(statistics, heads) for heads in coins])
+    valid = all(within((p_values <= level).sum(), 300, level) for level in (0.01, 0.05, 0.2))
+    assert valid != loosened
+
+
+def test_a_constant_suspect_gives_the_broad_coins_no_weight(marked):
+    field = Field.among(Key.load(marked.key).arrays)
+    assert not field.weights(np.ones(len(field.images))).any()
+
+
+def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
+    original, marked, monkeypatch
+):
+    amplitudes, saved = [], marked.key.read_bytes()
+
+    def stop(*_, tilt, **__):
+        amplitudes.append(tilt[1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("certmark.watermark.schemes.unlearning.embed", stop)
+    for loss in 0.002, 0.02:
+        with pytest.raises(KeyboardInterrupt):
+            certmark.mark(original, DATA, key=marked.key, max_loss=loss)
+    assert 0 < 2 * amplitudes[0] < amplitudes[1] and marked.key.read_bytes() == saved
