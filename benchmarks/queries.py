@@ -30,7 +30,9 @@ def labels_only(model):
 
 
 def measure(box, data, method, queries, stem):
-    ledger = stem.with_name(stem.name.rpartition("-")[0] + ".ledger")
+    # The published schedule depends on the budget, so each is played from the start.
+    shared = stem.name.rpartition("-")[0] if method == "default" else stem.name
+    ledger = stem.with_name(shared + ".ledger")
     run = {"queries": queries, "method": method, "ledger": ledger, "seed": 0}
     start = time.perf_counter()
     clean = certmark.distil(box, out=f"{stem}.safetensors", **run)

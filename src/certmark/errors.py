@@ -17,6 +17,13 @@ class RunError(CertmarkError, RuntimeError):
     """The input was sound, but the job failed. Exit status 3."""
 
 
+class BudgetSpent(RunError):
+    """Its one argument is the budget."""
+
+    def __str__(self) -> str:
+        return f"the budget of {self.args[0]:,} queries is spent; raise --queries to go on"
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """Another library's error, short enough to quote."""
     text = " ".join(str(error).split()) or type(error).__name__

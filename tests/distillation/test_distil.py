@@ -168,3 +168,32 @@ def test_a_model_that_gives_one_answer_stops_costing_queries():
     with pytest.raises(InputError, match="--pixel-scale"):
         certmark.distil(box, images=task(5000)[0], queries=50_000)
     assert box.sent < 1300
+
+
+def test_a_crash_in_the_last_request_still_lets_the_run_finish(owner, tmp_path):
+    run = {"images": task(996)[0], "queries": 996, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    broken, mended = Counting(owner.module, 970), Counting(owner.module)
+    with pytest.raises(KeyboardInterrupt):
+        certmark.distil(api(broken), **run)
+    assert certmark.distil(api(mended), **run).reused > 950
+    assert broken.sent + mended.sent <= 996
+
+
+def test_first_requests_that_time_out_count_against_the_budget(tmp_path):
+    box = Counting(None, 0, TimeoutError)
+    for _ in range(10):
+        with pytest.raises(InputError):
+            certmark.distil(api(box), queries=100, out=tmp_path / "s.safetensors")
+    assert box.sent <= 100
+
+
+def test_named_answers_are_not_reused_under_another_class_order(owner, tmp_path):
+    run = {"images": IMAGES, "queries": 100, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    certmark.distil(api(lambda x: named(owner.module(x)), classes=NAMES), **run)
+    with pytest.raises(InputError, match="in the order ant, bee, cat, dog"):
+        certmark.distil(api(lambda x: named(owner.module(x)), classes=NAMES[::-1]), **run)
+
+
+def test_accuracy_is_never_measured_on_images_that_were_asked_about(owner):
+    result = certmark.distil(owner.module, images=IMAGES, data=task(300), queries=300, epochs=1)
+    assert result.accuracy is None

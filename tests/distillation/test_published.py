@@ -41,7 +41,18 @@ def test_the_baseline_denoiser_keeps_to_its_budget_and_needs_scores(owner, tmp_p
     out = tmp_path / "d.safetensors"
     result = certmark.harden(api(box), "gaussian:0.25", epochs=15, out=out, **run)
     assert 950 < result.queries == box.sent <= 1100
-    assert certmark.harden(api(box), "gaussian:0.25", epochs=1, out=out, **run).queries == 0
+    assert certmark.harden(api(box), "gaussian:0.25", epochs=15, out=out, **run).queries == 0
     assert certmark.predict(out, task(30, seed=1), base=owner.module).accuracy > 0.8
     with pytest.raises(InputError, match="bare labels"):
         certmark.harden(lambda x: owner.module(x).argmax(1), "gaussian:0.25", epochs=1, **run)
+
+
+def test_paid_steps_are_repeated_for_free_and_a_raised_budget_covers_both_runs(owner, tmp_path):
+    run = {"via": "denoiser", "method": "published", "epochs": 1, "seed": 0}
+    run |= {"images": task(300)[0], "out": tmp_path / "d.safetensors"}
+    broken, mended = Counting(owner.module, 1000), Counting(owner.module)
+    with pytest.raises(KeyboardInterrupt):
+        certmark.harden(api(broken), "gaussian:0.25", queries=1100, **run)
+    assert certmark.harden(api(mended), "gaussian:0.25", queries=1100, **run).reused > 700
+    certmark.harden(api(mended), "gaussian:0.25", queries=1600, **run)
+    assert 1100 < broken.sent + mended.sent <= 1600

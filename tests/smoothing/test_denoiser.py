@@ -96,3 +96,11 @@ def test_the_papers_thresholds_only_add_abstentions(job):
     # The three get about 67%, 92% and 99% of the votes.
     assert answers() == (1, 1, 1)
     assert answers(zeta=0.3) == answers(iota=0.8) == (None, 1, 1)
+
+
+def test_canaries_that_time_out_count_against_the_budget(tmp_path):
+    boxes = [Counting(half_space([1, 0, 0, 0], 0.5), 100, TimeoutError) for _ in range(10)]
+    for box in boxes:
+        with pytest.raises(RunError):
+            certmark.certify(box, grey(1), noise=NOISE, queries=600, out=tmp_path / "rows.jsonl")
+    assert sum(box.sent for box in boxes) <= 600

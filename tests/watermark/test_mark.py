@@ -34,6 +34,7 @@ def test_innocent_models_do_not_match(owner, user_model, own_file, marked):
     [
         lambda scores: scores.argmax(1),
         lambda scores: scores.softmax(1),
+        lambda scores: scores.double() * 1e300,
         lambda scores: (scores / 9).sigmoid(),
         lambda scores: torch.eye(4)[scores.argmax(1)],
         lambda scores: torch.eye(4)[scores.argmax(1)] * 9 + torch.rand_like(scores) * 8,

@@ -93,3 +93,12 @@ def test_through_verify_the_original_is_rarely_accused(key, owner, copies):
     assert within(
         sum(certmark.verify(owner.module, each, alpha=0.1).match for each in keys), 300, 0.1
     )
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e12, np.int64(10**15)])
+def test_a_users_weights_may_be_any_numbers(scale):
+    random = np.random.default_rng(0)
+    weights = random.integers(-99, 99, 100) * scale
+    p_values = [evidence.log10_p([weights], random.random(100) < 0.5) for _ in range(200)]
+    assert within((np.array(p_values) <= -1).sum(), 200, 0.1)
+    assert evidence.log10_p([weights], weights > 0) < -25

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,9 @@ from certmark.watermark.scheme import Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.tuning import measured_accuracy
 from certmark.watermark.verify import UNPROVED_NOTE, verify
+
+_FEWEST_IMAGES = 64
+_OTHER_TASK = "accuracy is on the new classes; the mark is about the old, so nothing can be shown"
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,13 @@ def attack(
         )
     else:
         unlabelled = marked.open_data(images, labels=False).load(None, FOR_TRAINING).cached()
+        # The owner's own images include the probes, which would hand the thief the mark.
+        given, unlabelled = len(unlabelled), unlabelled.distinct(besides=division.whole)
+        if len(unlabelled) < max(_FEWEST_IMAGES, given / 2):
+            raise InputError(
+                f"only {len(unlabelled)} of --images are new; give images that are not in the "
+                "training split"
+            )
     other = None if outside is None else _open_outside(marked, outside)
     suspects = [as_classifier(each, device) for each in innocent]
     before = sound_accuracy(marked, test, "attack")
@@ -103,7 +114,17 @@ def attack(
         np.random.default_rng(0).permutation(len(labelled_third))
     )
     sets = labelled_third, replace(unlabelled, labels=None), other, test.cached()
-    settings = marked.identity, key.checksum, arch, epochs, alpha, use_scores, seed
+    settings = (
+        version("certmark"),
+        marked.identity,
+        marked.spec,
+        key.checksum,
+        arch,
+        epochs,
+        alpha,
+        use_scores,
+        seed,
+    )
     job = digest(repr((settings, [each and each.fingerprint for each in sets]))).hex()[:16]
     done = earlier.jobs.get(job, {}) if marked.identity else {}
 
@@ -149,9 +170,6 @@ def attack(
         out=path,
         notes=tuple(notes),
     )
-
-
-_OTHER_TASK = "accuracy is on the new classes; the mark is about the old, so nothing can be shown"
 
 
 def _choose(attacks: Sequence[str] | None, model: Classifier) -> tuple[list[str], list[str]]:

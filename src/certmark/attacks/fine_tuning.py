@@ -9,6 +9,7 @@ from certmark.attacks.thief import Loot, Thief
 from certmark.data.images import Images, Indices
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
+from certmark.randomness import derive_seed, new_secret
 from certmark.training.augment import shift_and_mirror
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit, steps_for
@@ -70,11 +71,16 @@ def last_layer(network: Trainable, images: Images) -> nn.Linear:
     return ran[-1]
 
 
-def reset(layer: nn.Module, seed: int | None) -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed or 0)
-        for part in layer.modules():
+def reset(module: nn.Module, seed: int | None) -> None:
+    """Forget all that was learnt, also in parameters that no layer knows how to start again."""
+    before = [each.detach().clone() for each in module.parameters()]
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(derive_seed(new_secret("thief's weights", seed)))
+        for part in module.modules():
             getattr(part, "reset_parameters", lambda: None)()
+        for parameter, old in zip(module.parameters(), before, strict=True):
+            if parameter.equal(old) and old.numel() > 1:
+                parameter.copy_(old.mean() + old.std() * torch.randn_like(old))
 
 
 def fine_tune(thief: Thief, rate: float = USUAL_RATE, smoothing: float = 0.0) -> Loot:

@@ -59,12 +59,12 @@ def _rate(rate: "Rate") -> str:
 
 
 def _describe(result: "AuditPrivacyResult") -> Iterator[str]:
-    yield f"{'Model':<22}{'Accuracy':<10}{'Attack':<13}{'Success':<25}True positives at 1% false"
+    heads = f"{'Success':<25}{'True positives':<23}False positives"
+    yield f"{'Model':<22}{'Accuracy':<10}{'Attack':<13}{heads}"
     for model in result.models:
         for attack in model.attacks:
-            rates = f"{_rate(attack.success):<25}{_rate(attack.true_positives)}"
+            rates = f"{_rate(attack.success):<25}{_rate(attack.true_positives):<23}"
+            rates += _rate(attack.false_positives)
             yield f"{model.name:<22}{model.accuracy:<10.1%}{attack.signal:<13}{rates}"
-    yield (
-        f"Judged on {result.images // 2:,} members and as many others, with 95% intervals. "
-        "Chance is 50% success, and 1% true positives."
-    )
+    yield f"Judged on {result.images // 2:,} members and as many others, with 95% intervals."
+    yield "Chance is 50% success, and as many true positives as false, which were aimed at 1%."

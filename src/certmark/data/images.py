@@ -95,7 +95,17 @@ class Images:
 
     def subset(self, positions: Indices | slice) -> "Images":
         labels = None if self.labels is None else self.labels[positions]
-        return replace(self, rows=self.rows[positions], labels=labels)
+        part = replace(self, rows=self.rows[positions], labels=labels)
+        if "digests" in vars(self):  # so that no picture is read again just for its hash
+            vars(part)["digests"] = [self.digests[at] for at in np.arange(len(self))[positions]]
+        return part
+
+    def distinct(self, besides: "Images | None" = None) -> "Images":
+        """Without repeats, and without any image that `besides` has."""
+        firsts = {each: at for at, each in reversed(list(enumerate(self.digests)))}
+        for each in besides.digests if besides else ():
+            firsts.pop(each, None)
+        return self.subset(np.array(sorted(firsts.values()), np.int64))
 
     def cached(self) -> "Images":
         """The same images, decoded or drawn just once if there is room, for training on."""

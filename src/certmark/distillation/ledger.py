@@ -15,14 +15,16 @@ import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Batch, Shape, image_digest, to_batch
-from certmark.errors import InputError, RunError, reading, require_known_version
+from certmark.errors import BudgetSpent, InputError, reading, require_known_version
 from certmark.models.answers import Answers, Reading
 from certmark.models.classifier import Classifier
+from certmark.progress import log
 from certmark.randomness import digest, new_secret
 
 _WITNESSES = 16
 """Old queries that are sent again before more are bought from a black box that has no hash."""
 
+_SMALL_REQUEST = 32
 _APPLICATION = 0x63_6D_6B_6C  # "cmkl"
 _VERSION = 1
 _SCHEMA = f"""
@@ -63,6 +65,8 @@ class Ledger:
         self.secret: bytes = secret
         """Decides which images are asked about, so that a second run asks about the same ones."""
         self.reused = self._plan = self.budget = 0
+        self.reserve = 0
+        """Queries of the budget that may not be spent yet."""
         self.unchecked = known is not None and box.backend.sha256 is None
         """Whether the black box may have changed since it gave the answers here."""
         query = "SELECT shape, pixels FROM witnesses WHERE box = ? ORDER BY rowid"
@@ -70,7 +74,18 @@ class Ledger:
         self._witnesses = [_unpack(pixels, "<f4", json.loads(shape)) for shape, pixels in rows]
         self._witnessed = {self._find(image_digest(image))[0] for image in self._witnesses}
         if known is not None:
-            box.reading = Reading(**json.loads(known))
+            self._recall(json.loads(known))
+        elif self._row("SELECT 1 FROM answers WHERE box != ?", self._id):
+            log.warning("The ledger's answers are for another model or options, and are not used.")
+
+    def _recall(self, settled: dict[str, Any]) -> None:
+        names, given = settled.pop("names", None), self._box.spec.class_names
+        if names is not None and tuple(names) != given:
+            raise InputError(
+                "the ledger's answers are numbered by another list of classes; give a new --ledger, "
+                f"or --classes in the order {', '.join(names[:5])}{', ...' * (len(names) > 5)}"
+            )
+        self._box.reading, self._box.answers_by_name = Reading(**settled), names is not None
 
     def follow(self, budget: int, *plan: object) -> None:
         """From now on, charge the plan that these values name."""
@@ -136,11 +151,17 @@ class Ledger:
             self._database.executemany("INSERT OR IGNORE INTO made VALUES (?, ?, ?)", rows)
 
     def ask_made(self, images: NDArray[np.uint8], start: int) -> tuple[NDArray[np.uint8], Answers]:
-        """The images that the first run had at these places, and their answers."""
+        """The images that the first run had at these places, as far as they can be paid for, and
+        their answers."""
         self.add_made(images, start)
         _, channels, height, width = images.shape
         images = self.made_images((channels, height, width), start, len(images))
-        return images, self.ask(to_batch(images))
+        parts = [self.ask(to_batch(images[:_SMALL_REQUEST]))]
+        with suppress(BudgetSpent):
+            for place in range(_SMALL_REQUEST, len(images), _SMALL_REQUEST):
+                parts.append(self.ask(to_batch(images[place : place + _SMALL_REQUEST])))
+        answers = Answers.join(parts)
+        return images[: len(answers.labels)], answers
 
     def load_state(self) -> dict[str, Any] | None:
         """Networks that the plan has trained with its queries."""
@@ -168,8 +189,8 @@ class Ledger:
     def _send(self, images: Batch) -> Answers:
         # Charged before sending, so that neither a crash nor a second run can hide a query.
         charge = "UPDATE plans SET sent = sent + ?1 WHERE id = ?2 AND sent + ?1 <= ?3"
-        if not self._write(charge, len(images), self._plan, self.budget):
-            raise RunError(f"the budget of {self.budget} queries is spent; raise --queries")
+        if not self._write(charge, len(images), self._plan, self.budget - self.reserve):
+            raise BudgetSpent(self.budget)
         return self._box.query(images)
 
     def _buy(self, digests: list[bytes], images: Batch) -> None:
@@ -184,7 +205,8 @@ class Ledger:
             database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", rows)
             kept = "UPDATE plans SET kept = kept + ? WHERE id = ?"
             database.execute(kept, (len(images), self._plan))
-            settled = json.dumps(asdict(self._box.reading))
+            names = self._box.spec.class_names if self._box.answers_by_name else None
+            settled = json.dumps(asdict(self._box.reading) | {"names": names})
             database.execute("UPDATE boxes SET reading = ? WHERE id = ?", (settled, self._id))
             for image, label in zip(images, answers.labels.tolist(), strict=True):
                 self._consider_witness(image, label)
@@ -243,7 +265,9 @@ def open_ledger(path: Path | None, box: Classifier) -> Iterator[Ledger]:
                 ledger = Ledger(database, box)
             yield ledger
     except InputError:
-        if path is not None and is_new and box.reading is None:  # the model never worked at all
+        # The model never worked at all. If it is a named function, it may still have charged.
+        may_charge = box.identity is not None and box.backend.sha256 is None
+        if path is not None and is_new and box.reading is None and not may_charge:
             with suppress(OSError):
                 path.unlink()
         raise

@@ -1,7 +1,7 @@
 """Training whose every step costs queries, as the published methods' does."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,22 +9,26 @@ from torch import Tensor
 from certmark.distillation.ledger import Ledger
 from certmark.distillation.lessons import full_logits
 from certmark.distillation.transfer import Order
-from certmark.progress import progress
+from certmark.errors import BudgetSpent
+from certmark.progress import log, progress
 from certmark.randomness import derive_seed
 from certmark.training import loop
 
 Parts = Mapping[str, torch.nn.Module | torch.optim.Optimizer]
 
 
-def paid_steps(
-    ledger: Ledger, parts: Parts, secret: bytes, cost: int, reserve: int = 0, spent: int = 0
-) -> Iterator[tuple[float, torch.Generator]]:
-    """For each step that the budget buys: the share done, and the step's own random numbers.
+def train_on_queries(
+    ledger: Ledger,
+    parts: Parts,
+    secret: bytes,
+    steps: int,
+    take_step: Callable[[float, torch.Generator], None],
+) -> None:
+    """`take_step` is given the share of the steps that is done, and its own random numbers.
 
-    `spent` queries of the budget come before the steps, and `reserve` after. `parts` are kept in
-    the ledger. A resumed run repeats its last few steps exactly, and finds their answers there.
+    `parts` are kept in the ledger. A resumed run repeats its last few steps exactly, and so finds
+    their answers there. A larger budget goes on from the last step.
     """
-    steps = (ledger.budget - spent - reserve) // cost
     state = ledger.load_state() or {"step": 0}
     for name, part in parts.items() if state["step"] else ():
         part.load_state_dict(state[name])
@@ -37,14 +41,16 @@ def paid_steps(
     saved_at = time.monotonic()
     with torch.enable_grad(), progress("Querying", steps, state["step"]) as advance:
         for step in range(state["step"], steps):
-            if ledger.left < cost + reserve + ledger.cost_of_check:  # a crash wasted some
+            try:
+                take_step(step / steps, torch.Generator().manual_seed(derive_seed(secret, step)))
+            except BudgetSpent:
+                log.warning("Queries lost in crashes cost the last %d steps.", steps - step)
                 break
-            yield step / steps, torch.Generator().manual_seed(derive_seed(secret, "step", step))
             advance(1)
             if time.monotonic() - saved_at > loop.SECONDS_BETWEEN_CHECKPOINTS:
                 save(step + 1)
                 saved_at = time.monotonic()
-    save(steps)
+    save(max(steps, state["step"]))
 
 
 def ask(ledger: Ledger, order: Order, images: Tensor) -> Tensor:

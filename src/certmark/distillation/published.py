@@ -14,7 +14,7 @@ from torch.nn import functional
 from certmark.data.images import Images, Shape
 from certmark.data.procedural import eight_bit, pictures
 from certmark.distillation.ledger import Ledger, open_ledger
-from certmark.distillation.paid_training import Parts, ask, paid_steps
+from certmark.distillation.paid_training import Parts, ask, train_on_queries
 from certmark.distillation.setup import Setup
 from certmark.distillation.student import Spent, architecture_for
 from certmark.errors import InputError
@@ -116,7 +116,7 @@ def _play(setup: Setup, arch: str) -> _Outcome:
     if order.budget < least:
         raise InputError(f"the published method needs --queries {least} or more")
     with open_ledger(order.ledger, order.box) as ledger:
-        secret = order.begin(ledger, "published game", arch, order.budget)
+        secret = order.begin(ledger, "published game", arch)
         random = torch.Generator().manual_seed(derive_seed(secret))
         sample = pictures(_FIRST_QUERIES, order.shape, random).numpy()
         sample, _ = ledger.ask_made(sample, 0)
@@ -155,8 +155,7 @@ def _game(
         images = _pixels(drawn)
         return _losses(student(images), ask(ledger, setup.order, images))
 
-    cost, reserve = (_STUDENT_STEPS + 2) * _BATCH_SIZE, _BATCH_SIZE
-    for done, random in paid_steps(ledger, parts, secret, cost, reserve, _FIRST_QUERIES):
+    def take_step(done: float, random: torch.Generator) -> None:
         slowing = 0.3 ** sum(done >= share for share in _SLOWER_AT)
         learning.param_groups[0]["lr"], drawing.param_groups[0]["lr"] = (
             0.1 * slowing,
@@ -182,3 +181,10 @@ def _game(
             learning.zero_grad()
             losses(drawn).mean().backward()
             learning.step()
+
+    ledger.reserve = _BATCH_SIZE  # for measuring agreement
+    steps = (ledger.budget - _FIRST_QUERIES - ledger.reserve) // (
+        (_STUDENT_STEPS + 2) * _BATCH_SIZE
+    )
+    train_on_queries(ledger, parts, secret, steps, take_step)
+    ledger.reserve = 0

@@ -81,12 +81,13 @@ def _open_images(
         real = whole = box.open_data(images, labels=False).load(split, FOR_TRAINING).cached()
     if real is None or whole is None:
         return None, None, ()
+    real = real.distinct()  # or a held-out image could have a twin that is trained on
     if len(real) < _FEWEST_IMAGES:
         raise InputError(
-            f"too little data: {real.name} has {len(real)} images to ask about; "
+            f"too little data: {real.name} has {len(real)} different images to ask about; "
             f"give at least {_FEWEST_IMAGES}, or none to use procedural ones"
         )
     if test and test.shape != real.shape:
         raise InputError(f"{test.name} and {real.name} differ in shape")
     # Read now, so that a damaged picture is found before anything is paid for.
-    return real, test and test.cached(), training_record(whole)
+    return real, (test and test.cached().distinct(besides=real)) or None, training_record(whole)

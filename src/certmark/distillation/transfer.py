@@ -1,6 +1,6 @@
 """Asking a black box within a budget: the user's images first, then rounds of made ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from certmark.data.images import Images, Indices, Shape, to_batch
 from certmark.distillation.ledger import Ledger, open_ledger
 from certmark.distillation.lessons import Asked, Lessons, full_logits
 from certmark.distillation.scouts import Scouts
-from certmark.errors import InputError
+from certmark.errors import BudgetSpent, InputError
 from certmark.models.accuracy import LIKELY_CAUSES, check_labels, near_chance
 from certmark.models.answers import Answers, Reading
 from certmark.models.classifier import Classifier
@@ -86,12 +86,10 @@ def collect(order: Order) -> Transfer:
                 else:
                     end = _next_round(ledger, asked, scouts, parts, order.shape, count)
                 images = Images(asked, np.arange(done, end))
-                parts = [Answers.join([*parts, _ask(box, ledger, images, real, count, advance)])]
-                if (
-                    end == count
-                    or (done == 0 and real and end == _EARLY_CHECK)
-                    or end > _LATE_CHECK
-                ):
+                parts = [Answers.join([*parts, *_ask(box, ledger, images, real, count, advance)])]
+                if len(parts[0].labels) < end:  # a late crash left too little for the check
+                    count = end = len(parts[0].labels)
+                if end == count or end > _LATE_CHECK or (real and end == _EARLY_CHECK):
                     _check_answers(box, parts[0].labels, real)
                 done = end
     assert box.reading is not None
@@ -101,7 +99,7 @@ def collect(order: Order) -> Transfer:
 def _affordable(ledger: Ledger, asked: Asked, order: Order) -> int:
     """How many answers the budget buys, after any check that the black box is unchanged."""
     count = order.budget - ledger.wasted
-    if ledger.unchecked and count >= FEWEST_QUERIES // 2 + ledger.cost_of_check:
+    if ledger.unchecked and ledger.left > ledger.cost_of_check:
         if count <= asked.real_count:
             last = asked[np.arange(count)[-64:]]
         else:
@@ -139,19 +137,22 @@ def _ask(
     real: Images | None,
     count: int,
     advance: Callable[[int], None],
-) -> Answers:
+) -> Iterator[Answers]:
     # Small requests, since a crash loses the one that is under way.
     size = min(box.batch_size(images.dimension) * box.backend.workers, max(16, count // 32), 256)
-    parts: list[Answers] = []
     for start in range(0, len(images), size):
-        parts.append(ledger.ask(images.batch(slice(start, start + size))))
-        advance(len(parts[-1].labels))
+        try:
+            answers = ledger.ask(images.batch(slice(start, start + size)))
+        except BudgetSpent:
+            if images.rows[start] < FEWEST_QUERIES // 2:
+                raise
+            return
+        advance(len(answers.labels))
         if real and start == 0:
             check_labels(box, real)
-    answers = Answers.join(parts)
-    if answers.logits is None or box.reading is None:
-        return answers
-    return replace(answers, logits=full_logits(answers.logits, box.reading.outputs))
+        if answers.logits is not None and box.reading is not None:
+            answers = replace(answers, logits=full_logits(answers.logits, box.reading.outputs))
+        yield answers
 
 
 def _check_answers(box: Classifier, labels: Indices, real: Images | None) -> None:

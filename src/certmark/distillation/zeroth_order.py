@@ -15,7 +15,7 @@ from certmark.data.images import Images
 from certmark.data.procedural import pictures
 from certmark.distillation.denoising import as_model, train_denoiser
 from certmark.distillation.ledger import open_ledger
-from certmark.distillation.paid_training import Parts, ask, paid_steps
+from certmark.distillation.paid_training import Parts, ask, train_on_queries
 from certmark.distillation.setup import Setup
 from certmark.distillation.student import Spent
 from certmark.errors import InputError
@@ -23,7 +23,6 @@ from certmark.models.architectures import Denoiser
 from certmark.models.classifier import Classifier
 from certmark.models.denoised import behind_denoiser
 from certmark.noise import Noise
-from certmark.randomness import derive_seed
 from certmark.team import current_team
 from certmark.training.course import Course
 
@@ -32,20 +31,20 @@ _DIRECTIONS = 14
 _STEP = 5e-3
 _RATE = 1e-4
 _PROCEDURAL_PIXELS = 2**24
-COST = _BATCH_SIZE * (_DIRECTIONS + 2)
+_COST = _BATCH_SIZE * (_DIRECTIONS + 2)
 
 
 def denoiser_by_queries(setup: Setup, course: Course) -> tuple[Classifier, Spent]:
     """First on pixel error, which is free; then for the black box's own clean answers."""
     assert course.noise is not None
     noise, order, team = course.noise, setup.order, current_team()
-    if order.budget < COST:
-        raise InputError(f"the published method needs --queries {COST} or more")
+    if order.budget < _COST:
+        raise InputError(f"the published method needs --queries {_COST} or more")
     team.require_same("images and options", (setup.job[1:], course))
     images = order.real or _procedural(setup)
     free = replace(course, consistency=0, most_steps=3000)
     denoiser, checkpoint = train_denoiser(setup, images, np.arange(len(images)), free, None, None)
-    weights, spent = team.from_leader(lambda: _fine_tune(denoiser, setup, images, noise))
+    weights, spent = team.from_leader(lambda: _fine_tune(denoiser, setup, images, noise, course))
     denoiser.load_state_dict(weights)
     model = as_model(denoiser, setup, noise)
     checkpoint.discard()
@@ -59,15 +58,16 @@ def _procedural(setup: Setup) -> Images:
 
 
 def _fine_tune(
-    denoiser: Denoiser, setup: Setup, images: Images, noise: Noise
+    denoiser: Denoiser, setup: Setup, images: Images, noise: Noise, course: Course
 ) -> tuple[dict[str, Tensor], Spent]:
     order, optimizer = setup.order, torch.optim.Adam(denoiser.parameters(), _RATE)
     parts: Parts = {"denoiser": denoiser, "adam": optimizer}
     channels, height, width = order.shape
     with open_ledger(order.ledger, order.box) as ledger, torch.random.fork_rng(devices=[]):
-        secret = order.begin(ledger, "zeroth order", noise, order.budget)
-        for done, random in paid_steps(ledger, parts, secret, COST):
-            torch.default_generator.manual_seed(derive_seed(secret, "noise", repr(done)))
+        secret = order.begin(ledger, "zeroth order", course)
+
+        def take_step(_: float, random: torch.Generator) -> None:
+            torch.default_generator.manual_seed(random.initial_seed() // 2)
             rows = torch.randint(len(images), (_BATCH_SIZE,), generator=random)
             clean = torch.from_numpy(images.batch(rows.numpy()))
             wanted = ask(ledger, order, clean)
@@ -89,5 +89,7 @@ def _fine_tune(
             optimizer.zero_grad()
             denoised.backward((slopes[..., None, None, None] * directions).mean(0) / _BATCH_SIZE)
             optimizer.step()
+
+        train_on_queries(ledger, parts, secret, ledger.budget // _COST, take_step)
     weights = {name: tensor.cpu() for name, tensor in denoiser.state_dict().items()}
     return weights, Spent(order.box.queries, ledger.reused, order.ledger)

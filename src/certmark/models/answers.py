@@ -15,6 +15,7 @@ from certmark.errors import InputError, RunError
 from certmark.models.spec import Outputs, Spec
 
 _LOWEST_LOGIT = -1e4  # stands in for minus infinity
+_LARGEST_SCORE = 1e30  # far inside float32
 _SLACK = 1e-3  # half-precision probabilities overshoot a little
 
 
@@ -113,7 +114,8 @@ class Reading:
         labels = self.labels(table)
         if self.outputs == "labels":
             return Answers(labels, None)
-        return Answers(labels, self.logits(torch.from_numpy(table.astype(np.float32))).numpy())
+        scores = table.astype(np.float64).clip(-_LARGEST_SCORE, _LARGEST_SCORE).astype(np.float32)
+        return Answers(labels, self.logits(torch.from_numpy(scores)).numpy())
 
 
 def looks_multi_label(table: NDArray[Any]) -> bool:

@@ -45,6 +45,8 @@ class Classifier:
     resize: bool = False
     reading: Reading | None = None
     accept_multi_label: bool = False
+    answers_by_name: bool = False
+    """If so, the order of the class names decides what its answers mean."""
     meter: Meter = field(default_factory=Meter)
 
     def with_backend(self, backend: Backend) -> "Classifier":
@@ -130,6 +132,7 @@ class Classifier:
                 + one_line(error)
             ) from error
         if are_rows(outputs):
+            self.answers_by_name |= any(isinstance(each, str) for each in outputs[0])
             kind = self.reading.outputs if self.reading else self.spec.outputs
             outputs = as_scores(outputs, self.spec.class_names, kind)
         return as_table(outputs, len(images))

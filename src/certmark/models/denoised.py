@@ -33,7 +33,8 @@ class DenoisedBackend:
 
     @property
     def workers(self) -> int:
-        return self.base.backend.workers
+        # On CUDA each call sets and restores global flags for its precision.
+        return self.base.backend.workers if self.denoiser.device.type == "cpu" else 1
 
     def on(self, device: torch.device) -> "DenoisedBackend":
         base = self.base.with_backend(on_device(self.base.backend, device))

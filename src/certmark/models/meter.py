@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from certmark.errors import RunError, reading
+from certmark.errors import BudgetSpent, reading
 from certmark.files import write_atomically
 
 _RESERVATIONS = 200  # in a whole budget; a kill wastes one at most
@@ -19,16 +19,12 @@ class Meter:
     def __reduce__(self) -> tuple[type["Meter"], tuple[int | None]]:
         return Meter, (self.budget,)
 
-    def resume(self, journal: Path) -> None:
-        """Count what earlier runs wrote in `journal` against the budget."""
+    def keep_in(self, journal: Path) -> None:
+        """Count what earlier runs wrote in `journal`, and write queries there before they go."""
         if journal.exists():
             with reading(journal, "a count of queries"):
                 self.earlier = int(journal.read_text())
-
-    def record_in(self, journal: Path) -> None:
-        """From now on, write queries down before they are sent."""
         self._journal = journal
-        self.settle()
 
     def settle(self) -> None:
         """Give back what was written down and not sent."""
@@ -39,9 +35,7 @@ class Meter:
             total = self.earlier + self.sent + images
             if self.budget is not None:
                 if total > self.budget:
-                    raise RunError(
-                        f"the budget of {self.budget:,} queries is spent; raise --queries to go on"
-                    )
+                    raise BudgetSpent(self.budget)
                 if total > self._reserved:
                     self._reserve(min(self.budget, total + self.budget // _RESERVATIONS))
             self.sent += images

@@ -98,10 +98,10 @@ def certify(
     everything = source.load(split, FOR_TESTING)
     images = everything.subset(slice(limit))
     path = None if out is None else check_output(out, inputs=[source.path, *classifier.files])
-    journal = path and queries and path.with_name(path.name + ".queries")
-    if path and journal and path.exists() and path.stat().st_size:
-        classifier.meter.resume(journal)
-        draws = min(draws, read_certificates(path)[0].most_draws)  # a raised budget is the same run
+    if path is not None and queries is not None:
+        classifier.meter.keep_in(path.with_name(path.name + ".queries"))
+        if path.exists() and path.stat().st_size:  # a raised budget is still the same run
+            draws = min(draws, read_certificates(path)[0].most_draws)
     draws, proof = within_budget(
         classifier,
         len(images),
@@ -129,8 +129,6 @@ def certify(
     team.require_same("model, data and options", (run.tag, fingerprint))
     file = team.from_leader(lambda: _begin(path, run, everything, any_secret=seed is None))
     secret, tag, files = bytes.fromhex(file.run.secret), file.run.tag, images.files
-    if journal:
-        classifier.meter.record_in(journal)
     clean = smoothed.classifier.labels(images)
 
     def work(indices: Iterable[int]) -> Iterator[Certificate]:

@@ -37,6 +37,7 @@ class Base(Record):
 
     sha256: str | None
     spec: Spec
+    denoiser_sha256: str | None
 
 
 class Description(Record):
@@ -80,7 +81,14 @@ class Smoothed:
         self._expected = self.classifier.raw(self._canaries)
 
         backend, card = self.classifier.backend, base.card
-        behind = backend.base if isinstance(backend, DenoisedBackend) else None
+        behind, its_card = None, card
+        if isinstance(backend, DenoisedBackend):
+            inner, its_card = backend.base, backend.base.card
+            behind = Base(
+                sha256=inner.backend.sha256,
+                spec=inner.spec,
+                denoiser_sha256=backend.denoiser.sha256,
+            )
         self.description = Description(
             sha256=backend.sha256,
             name=base.name,
@@ -90,15 +98,15 @@ class Smoothed:
             noise=str(sampler.noise),
             noise_table=sampler.noise.table,
             pixels=sampler.pixels,
-            substitute_for=card.substitute_for if card else None,
-            base=Base(sha256=behind.backend.sha256, spec=behind.spec) if behind else None,
+            substitute_for=its_card.substitute_for if its_card else None,
+            base=behind,
         )
         self._check_each_answer_is_its_own()
         if self.description.substitute_for:
             self.notes.append(
                 "these answers are the smoothed substitute's, and say nothing about the black box"
             )
-        if behind and card and card.denoiser_for not in ("unknown", behind.backend.sha256):
+        if behind and card and card.denoiser_for not in ("unknown", behind.sha256):
             self.notes.append(
                 "the denoiser was trained for another model, so less may be certified"
             )

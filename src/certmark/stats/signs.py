@@ -15,6 +15,8 @@ def log10_tail(weights: NDArray[np.int64], heads: NDArray[np.bool_]) -> float:
     as large when the weight on the wrong side is as small, so the recursion counts, in logarithms,
     the sign patterns with each such total. It takes time len(weights) × Σ|weight|.
     """
+    if weights.dtype != np.int64:
+        raise TypeError("the tail is exact only for whole weights")
     sizes = np.abs(weights[weights != 0])
     against = int(np.abs(weights[(weights > 0) != heads]).sum())
     log_patterns = np.full(against + 1, -np.inf)

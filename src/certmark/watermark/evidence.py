@@ -66,13 +66,23 @@ def _unit(weights: Reals) -> Reals:
 
 def _whole(weights: Reals) -> Weights:
     """Rounds away from zero, so that a unit with a leaning keeps its say."""
+    weights = np.where(np.isfinite(weights), weights, 0)
     largest = np.abs(weights).max()
     if largest == 0:
         return np.zeros(len(weights), np.int64)
     return np.asarray(np.sign(weights) * np.ceil(np.abs(weights) / largest * _LEVELS), np.int64)
 
 
+def _is_small(weights: Weights) -> bool:
+    return bool(((weights >= -_LEVELS) & (weights <= _LEVELS)).all())
+
+
 def log10_p(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> float:
     """The best of the statistics, paid for by their number."""
-    best = min(log10_tail(weights, heads[: len(weights)]) for weights in statistics)
+    # A user's scheme may give any numbers. Ours are small and whole already.
+    whole = (
+        each if each.dtype == np.int64 and _is_small(each) else _whole(each.astype(np.float64))
+        for each in map(np.ravel, statistics)
+    )
+    best = min(log10_tail(weights, heads[: len(weights)]) for weights in whole)
     return min(0.0, best + math.log10(len(statistics)))

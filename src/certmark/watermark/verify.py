@@ -57,7 +57,7 @@ def verify(
     suspect = replace(as_classifier(model, device), accept_multi_label=True, resize=True)
     finding = method.examine(key.arrays, Suspect(suspect, labels_only))
 
-    heads = key.heads(max(map(len, finding.statistics), default=0))
+    heads = key.heads(max(map(np.size, finding.statistics), default=0))
     evidence = log10_p(finding.statistics, heads) if finding.statistics else None
     match, score = evidence is not None and evidence <= math.log10(alpha), finding.score
     if finding.guesses is not None:
