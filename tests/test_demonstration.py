@@ -30,6 +30,7 @@ def test_the_command_prints_the_summary(demo, cli, monkeypatch):
 def test_the_readmes_examples_run_on_the_demos_files(demo, monkeypatch):
     monkeypatch.chdir(demo.out.parent)
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL):
+    text = "".join(each.read_text("utf-8") for each in (README, README.parent / "docs/radii.md"))
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
     assert names["verdict"].match and names["result"].certified_accuracy[0].accuracy > 0.5

@@ -82,7 +82,7 @@ class Ledger:
         names, given = settled.pop("names", None), self._box.spec.class_names
         if names is not None and tuple(names) != given:
             raise InputError(
-                "the ledger's answers are numbered by another list of classes; give a new --ledger, "
+                "the ledger's answers follow another list of classes; give a new --ledger, "
                 f"or --classes in the order {', '.join(names[:5])}{', ...' * (len(names) > 5)}"
             )
         self._box.reading, self._box.answers_by_name = Reading(**settled), names is not None
