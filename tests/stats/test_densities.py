@@ -33,7 +33,7 @@ NAMES = [
 def test_the_margins_on_cells_cover_their_true_error(name):
     density = noise_and_reference(name)[0].density
     edges = cells._knots(density)
-    edges = edges[edges >= 0]
+    edges = edges[edges >= 0][:: 5 if name.endswith("=1000") else 1]  # mpmath is slow there
     masses, errors = cells._masses(density, edges)
     with mpmath.workdps(60):
         tails = [exact_tail(name, mpmath.mpf(edge)) for edge in edges]

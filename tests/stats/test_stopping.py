@@ -61,5 +61,5 @@ def test_a_near_tie_is_rarely_given_to_the_wrong_class():
 
 
 def test_the_check_notices_a_prediction_without_a_test(monkeypatch):
-    monkeypatch.setattr(stopping, "upper_tail", lambda votes, draws, _: float(2 * votes <= draws))
+    monkeypatch.setattr(stopping, "upper_tail", lambda votes, draws, p: float(votes <= p * draws))
     assert not within(wrong_predictions(), 3000, 0.05)

@@ -101,7 +101,7 @@ def test_a_users_scheme_runs_only_when_it_is_named(owner, data, tmp_path, cli):
         ("nope", "choose from unlearning"),
         ("published,gamma=1", "it has tau"),
         ("published,beta=much", "takes a number"),
-        ("published,tau=0", "0 would be forgotten"),
+        ("published,tau=-1", "0 would be forgotten"),
         ("adi,beta=1", "it has none"),
         ("collections:Counter", "not a certmark.Scheme"),
     ],

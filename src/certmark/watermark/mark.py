@@ -8,7 +8,7 @@ from certmark.data.holdout import divide
 from certmark.data.loading import DataLike
 from certmark.errors import InputError, RunError, require_at_least
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import sound_accuracy
+from certmark.models.accuracy import check_labels, sound_accuracy
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.models.module import tensors_sha256
@@ -89,10 +89,21 @@ def mark(
     division = labelled(divide(source, split), "mark")
     held_out = hold_out(original, source, division, val_data)
     before = sound_accuracy(original, held_out.report, "mark")
+    check_labels(original, held_out.tune)
     allowed = _USUAL_LOSS if max_loss is None else max_loss
     chance = team.from_leader(lambda: new_secret("choices", seed))
     job = Job(
-        original, division.train, held_out.tune, allowed, coins, steps, rate, seed, path, chance
+        model=original,
+        images=division.train,
+        tuning=held_out.tune,
+        reported_images=len(held_out.report),
+        max_loss=allowed,
+        coins=coins,
+        steps=steps,
+        rate=rate,
+        seed=seed,
+        out=path,
+        chance=chance,
     )
     settings = original.identity, job.images.fingerprint, method.name, allowed, steps, rate, seed
     team.require_same("model, data and options", settings)
@@ -171,6 +182,6 @@ def _failure(before: float, after: float, max_loss: float, evidence: float | Non
     if before - after > max_loss + 1e-9:
         return (
             f"marking took accuracy from {before:.2%} to {after:.2%}, more than --max-loss "
-            f"{max_loss:g} allows: try more --steps, or fewer --coins with a new key"
+            f"{max_loss:g} allows: try again, allow more, or use fewer --coins with a new key"
         )
     return None

@@ -29,6 +29,8 @@ class Job:
     model: Classifier
     images: Images
     tuning: Images
+    reported_images: int
+    """How many images the loss will be measured on."""
     max_loss: float
     coins: int | None
     steps: int | None

@@ -4,6 +4,7 @@ Each single coin has one training image forgotten or kept, which outlasts fine-t
 coins of `field` tilt every boundary, which outlasts extraction.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -29,6 +30,7 @@ _FEWEST_STEPS = 500
 # The tilt aims at this many times the allowed loss. Training reaches about two thirds of it, and so
 # costs under half as much.
 _FIELD_AIM = 1.2
+_CLEAR_LOSS = 0.01 * math.sqrt(8000)  # one point on 8,000 images stands clear of chance
 
 
 class Unlearning(Scheme):
@@ -64,7 +66,9 @@ class Unlearning(Scheme):
         if field:
             original = Trainable(model, images)
             tilt = Tilt(field, heads[count:], original.device)
-            loss = _FIELD_AIM * job.max_loss
+            # On fewer images, chance takes more of the allowance.
+            clarity = min(1, job.max_loss * math.sqrt(job.reported_images) / _CLEAR_LOSS)
+            loss = _FIELD_AIM * job.max_loss * clarity
             amplitude = team.from_leader(lambda: amplitude_for(original, field, job.tuning, loss))
 
         floor = measured_accuracy(model, job.tuning) - job.max_loss
