@@ -1,5 +1,6 @@
 """Writing files so that no crash leaves half of one, and nothing precious is replaced."""
 
+import json
 import os
 import secrets
 from collections.abc import Collection, Iterable
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from certmark.errors import InputError
+from certmark.errors import InputError, reading, require_known_version
 
 PathLike = str | os.PathLike[str]
 
@@ -52,6 +53,18 @@ def write_atomically(
             os.link(draft, path)  # unlike a rename, fails if another run got there first
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_progress(path: Path | None, format_name: str, command: str) -> bytes | None:
+    """The JSON that an earlier run of `command` left at `path`, if any. Other files are refused."""
+    if path is None or not path.exists() or path.stat().st_size == 0:
+        return None
+    with reading(path, f"the results of {command}"), path.open("rb") as file:
+        if format_name.encode() not in (start := file.read(64)):
+            raise InputError(f"{path} exists and is not from {command}; choose another --out")
+        content = start + file.read()
+        require_known_version(path, json.loads(content)["version"], 1)
+    return content
 
 
 def _refuse_to_replace_key(path: Path) -> None:

@@ -1,14 +1,11 @@
 """The file of finished attacks, from which a run resumes."""
 
-import json
 from pathlib import Path
 from typing import Literal
 
-from certmark.errors import InputError, reading, require_known_version
-from certmark.files import write_atomically
+from certmark.errors import reading
+from certmark.files import read_progress, write_atomically
 from certmark.models.spec import Record
-
-_FORMAT = "certmark-attacks"
 
 
 class Outcome(Record):
@@ -30,13 +27,10 @@ class Results(Record):
 
 
 def read_results(path: Path | None) -> Results:
-    if path is None or not path.exists() or path.stat().st_size == 0:
+    content = read_progress(path, "certmark-attacks", "attack")
+    if path is None or content is None:
         return Results(jobs={})
-    with reading(path, "the results of attacks"), path.open("rb") as file:
-        if _FORMAT.encode() not in (start := file.read(64)):
-            raise InputError(f"{path} exists and is not from attack; choose another --out")
-        content = start + file.read()
-        require_known_version(path, json.loads(content)["version"], 1)
+    with reading(path, "the results of attack"):
         return Results.model_validate_json(content)
 
 

@@ -1,6 +1,5 @@
 """`tune_noise`: the paper's grid search for the noise that certifies most in one norm."""
 
-import json
 import math
 import shlex
 from collections.abc import Sequence
@@ -17,9 +16,8 @@ from certmark.errors import (
     reading,
     require_at_least,
     require_error_rate,
-    require_known_version,
 )
-from certmark.files import PathLike, check_output, write_atomically
+from certmark.files import PathLike, check_output, read_progress, write_atomically
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.models.spec import Record
@@ -29,8 +27,6 @@ from certmark.randomness import digest
 from certmark.smoothing.certify import certify
 from certmark.smoothing.harden import harden
 from certmark.smoothing.proofs import ideal_radius, proof_for, require_ball
-
-_FORMAT = "certmark-noise-tuning"
 
 
 class Trials(Record):
@@ -199,13 +195,10 @@ def _score(beta: float, noises: Sequence[Noise], trials: Trials, norm: float) ->
 
 
 def _resume(path: Path | None, fresh: Trials, model: Classifier) -> Trials:
-    if path is None or not path.exists() or path.stat().st_size == 0:
+    content = read_progress(path, fresh.format, "tune-noise")
+    if path is None or content is None:
         return fresh
-    with reading(path, "the trials of tune-noise"), path.open("rb") as file:
-        if _FORMAT.encode() not in (start := file.read(64)):
-            raise InputError(f"{path} exists and is not from tune-noise; choose another --out")
-        content = start + file.read()
-        require_known_version(path, json.loads(content)["version"], 1)
+    with reading(path, "the results of tune-noise"):
         earlier = Trials.model_validate_json(content)
     if earlier.job != fresh.job or model.identity is None:
         raise InputError(f"{path} is for another model, data or options; choose another --out")
