@@ -37,6 +37,14 @@ def full_precision(device: torch.device) -> Iterator[None]:
             each.fp32_precision = precision
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """PyTorch's own CPU generator follows `seed` inside, and is the user's again afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def fastest_format(
     run: Callable[[torch.Tensor], object], images: torch.Tensor
 ) -> torch.memory_format:

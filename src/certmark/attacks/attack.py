@@ -23,10 +23,10 @@ from certmark.models.accuracy import sound_accuracy
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.models.module import ModuleBackend
 from certmark.progress import log
 from certmark.randomness import digest
 from certmark.training.train import labelled
+from certmark.training.trainable import has_weights
 from certmark.watermark.key import Key
 from certmark.watermark.scheme import Scheme
 from certmark.watermark.schemes import scheme_of_key
@@ -173,12 +173,10 @@ def attack(
 
 
 def _choose(attacks: Sequence[str] | None, model: Classifier) -> tuple[list[str], list[str]]:
-    has_weights = isinstance(model.backend, ModuleBackend) and any(
-        True for _ in model.module.parameters()
-    )
-    possible = [name for name, row in ATTACKS.items() if has_weights or not row.needs_weights]
+    trainable = has_weights(model)
+    possible = [name for name, row in ATTACKS.items() if trainable or not row.needs_weights]
     if attacks is None:
-        return possible, [] if has_weights else ["attacks on weights need a PyTorch model"]
+        return possible, [] if trainable else ["attacks on weights need a PyTorch model"]
     names = list(
         dict.fromkeys(name.strip().lower().replace("_", "-") for name in attacks if name.strip())
     )

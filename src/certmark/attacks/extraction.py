@@ -7,7 +7,7 @@ import torch
 from certmark.attacks.fine_tuning import reset, stolen
 from certmark.attacks.thief import Loot, Thief
 from certmark.data.images import Images
-from certmark.data.procedural import pictures
+from certmark.data.procedural import pictures_in_blocks
 from certmark.distillation.distil import distil
 from certmark.distillation.lessons import full_logits
 from certmark.models.answers import Answers
@@ -37,7 +37,7 @@ def retrain(thief: Thief, *, soft: bool, across: bool, images: Images | None = N
         logits = full_logits(answers.logits, model.reading.outputs)
     course = Course.of(thief.epochs, None, None, mirror=False, from_scratch=True)
     return Loot(
-        teach(pupil, lessons, course, checkpoint=thief.checkpoint, seed=thief.seed, logits=logits)
+        teach(pupil, lessons, course, checkpoint=thief.checkpoint(), seed=thief.seed, logits=logits)
     )
 
 
@@ -46,9 +46,8 @@ def knockoff(thief: Thief) -> Loot:
     images = thief.outside
     if images is None:
         generator = torch.Generator().manual_seed(thief.seed or 0)
-        sizes = map(len, torch.arange(len(thief.unlabelled)).split(64))
-        drawn = [pictures(size, thief.unlabelled.shape, generator) for size in sizes]
-        images = Images.of(torch.cat(drawn).numpy())
+        drawn = pictures_in_blocks(len(thief.unlabelled), thief.unlabelled.shape, generator, 64)
+        images = Images.of(drawn.numpy())
     return retrain(thief, soft=True, across=True, images=images)
 
 

@@ -7,11 +7,11 @@ from torch.nn import functional
 
 from certmark.attacks.thief import Loot, Thief
 from certmark.data.images import Images, Indices
+from certmark.devices import seeded
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed, new_secret
 from certmark.training.augment import shift_and_mirror
-from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit, steps_for
 from certmark.training.trainable import Trainable
 
@@ -46,7 +46,7 @@ def tuned(
     rows = np.arange(len(examples)) if rows is None else rows
     steps = steps_for(epochs, len(thief.labelled), _BATCH_SIZE)
     schedule = Schedule(steps, _BATCH_SIZE, rate, decay, plain_sgd=True)
-    checkpoint = Checkpoint(thief.scratch / f"checkpoint{stage}")
+    checkpoint = thief.checkpoint(stage)
     fit(
         network, objective, rows, schedule, task="Attacking", checkpoint=checkpoint, seed=thief.seed
     )
@@ -74,8 +74,7 @@ def last_layer(network: Trainable, images: Images) -> nn.Linear:
 def reset(module: nn.Module, seed: int | None) -> None:
     """Forget all that was learnt, also in parameters that no layer knows how to start again."""
     before = [each.detach().clone() for each in module.parameters()]
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(derive_seed(new_secret("thief's weights", seed)))
+    with seeded(derive_seed(new_secret("thief's weights", seed))), torch.no_grad():
         for part in module.modules():
             getattr(part, "reset_parameters", lambda: None)()
         for parameter, old in zip(module.parameters(), before, strict=True):

@@ -154,12 +154,13 @@ def _audit(
     if shape != groups[0].shape:
         raise InputError(f"the {name} takes images of another shape than the original")
     model = replace(model, spec=model.spec.updated({"input_shape": shape}))
+    smoothed = None if noise is None else Smoothed(model, sampler_for(noise), shape)
     accuracies, signals = [], []
     for number, images in enumerate(groups):
-        if noise is None:
+        if smoothed is None:
             answers = Answers.join(model.stream(images))
         else:
-            answers = _votes(model, noise, images, draws, secret + bytes([number]))
+            answers = _votes(smoothed, images, draws, secret + bytes([number]))
         check_labels(model, images)
         labels = images.required_labels("audit-privacy")
         accuracies.append(accuracy(answers.labels, labels))
@@ -180,8 +181,7 @@ def _signals(answers: Answers, labels: NDArray[np.int64]) -> Iterator[tuple[str,
     yield "entropy", (np.exp(beliefs) * beliefs).sum(1)
 
 
-def _votes(model: Classifier, noise: Noise, images: Images, draws: int, secret: bytes) -> Answers:
-    smoothed = Smoothed(model, sampler_for(noise), images.shape)
+def _votes(smoothed: Smoothed, images: Images, draws: int, secret: bytes) -> Answers:
     tallies: dict[int, dict[int, int]] = {}
 
     def sample(index: int) -> Sampling[Verdict]:
@@ -194,7 +194,7 @@ def _votes(model: Classifier, noise: Noise, images: Images, draws: int, secret: 
         for _ in smoothed.sample(jobs, secret, len(images) * draws):
             advance(1)
     largest = max(images.required_labels("audit-privacy").max(), *map(max, tallies.values()))
-    counts = np.zeros((len(images), max(model.classes or 2, largest + 1)), np.float32)
+    counts = np.zeros((len(images), max(smoothed.classifier.classes or 2, largest + 1)), np.float32)
     for index, votes in tallies.items():
         counts[index, list(votes)] = list(votes.values())
     return Answers(counts.argmax(1), np.log(counts + 0.5 / counts.shape[1]))

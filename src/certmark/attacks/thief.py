@@ -34,9 +34,8 @@ class Thief:
     scratch: Path
     """A folder for this attack's unfinished work."""
 
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.scratch / "checkpoint")
+    def checkpoint(self, stage: str = "") -> Checkpoint:
+        return Checkpoint(self.scratch / f"checkpoint{stage}")
 
 
 @dataclass(frozen=True)

@@ -100,12 +100,15 @@ class Images:
             vars(part)["digests"] = [self.digests[at] for at in np.arange(len(self))[positions]]
         return part
 
-    def distinct(self, besides: "Images | None" = None) -> "Images":
-        """Without repeats, and without any image that `besides` has."""
+    def first_copies(self, besides: "Images | None" = None) -> Indices:
+        """The position of each image's first copy, unless `besides` has that image."""
         firsts = {each: at for at, each in reversed(list(enumerate(self.digests)))}
         for each in besides.digests if besides else ():
             firsts.pop(each, None)
-        return self.subset(np.array(sorted(firsts.values()), np.int64))
+        return np.array(sorted(firsts.values()), np.int64)
+
+    def distinct(self, besides: "Images | None" = None) -> "Images":
+        return self.subset(self.first_copies(besides))
 
     def cached(self) -> "Images":
         """The same images, decoded or drawn just once if there is room, for training on."""

@@ -77,6 +77,12 @@ def pictures(count: int, shape: Shape, generator: torch.Generator) -> Tensor:
     return eight_bit(images)
 
 
+def pictures_in_blocks(count: int, shape: Shape, generator: torch.Generator, block: int) -> Tensor:
+    """Many pictures, with only `block` of them in floating point at a time."""
+    sizes = (min(block, count - start) for start in range(0, count, block))
+    return torch.cat([pictures(size, shape, generator) for size in sizes])
+
+
 def _subject(
     dice: Dice, x: Tensor, y: Tensor, channels: int, symmetric: Tensor, drawn: Tensor
 ) -> tuple[Tensor, Tensor]:

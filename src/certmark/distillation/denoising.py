@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from certmark.data.images import Images, Indices
+from certmark.devices import seeded
 from certmark.distillation.distil import DistilResult
 from certmark.distillation.setup import Setup
 from certmark.distillation.student import Agreement, fitted_to, learn, take_lessons, unseen
@@ -57,8 +58,7 @@ def train_denoiser(
     assert course.noise is not None
     seed, device = setup.order.seed, setup.order.device
     secret = current_team().from_leader(lambda: new_secret("denoiser", seed))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(secret))
+    with seeded(derive_seed(secret)):
         network = _Denoising(Denoiser(images.shape[0]), course.noise, device)
 
     def objective(forward: Forward, batch: Indices, done: float) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Shape
 from certmark.data.procedural import eight_bit, pictures
+from certmark.devices import seeded
 from certmark.distillation.ledger import Ledger, open_ledger
 from certmark.distillation.paid_training import Parts, ask, train_on_queries
 from certmark.distillation.setup import Setup
@@ -124,8 +125,7 @@ def _play(setup: Setup, arch: str) -> _Outcome:
             raise InputError("the published method must know the classes; give --classes FILE")
         images = replace(Images.of(sample), class_names=order.box.spec.class_names)
         student = new_classifier(arch, images, order.box.classes, derive_seed(secret), setup.device)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(secret, "generator"))
+        with seeded(derive_seed(secret, "generator")):
             generator = Generator(order.shape).to(order.device)
         _game(ledger, setup, secret, generator, student.module)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from certmark.data.images import Images, Indices
-from certmark.data.procedural import pictures
+from certmark.data.procedural import pictures_in_blocks
 from certmark.data.variants import variants
 from certmark.distillation.lessons import Asked, held_out
 from certmark.models.answers import Answers
@@ -76,8 +76,7 @@ class Scouts:
         return candidates[chosen[torch.randperm(count, generator=self._generator)]].numpy()
 
     def _fresh(self, count: int) -> Tensor:
-        sizes = [len(part) for part in torch.arange(count).split(self._block)]
-        return torch.cat([pictures(size, self._shape, self._generator) for size in sizes])
+        return pictures_in_blocks(count, self._shape, self._generator, self._block)
 
     def _bred(self, parents: Tensor, traits: Tensor, count: int) -> Tensor:
         """Each parent is paired with the likest of a few others, by the black box's answers."""

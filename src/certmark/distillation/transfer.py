@@ -78,22 +78,24 @@ def collect(order: Order) -> Transfer:
         real = order.shuffled(secret)
         asked = Asked(real, order.shape, order.budget)
         count = _affordable(ledger, asked, order)
-        scouts, parts, done = Scouts(asked, secret, order.device), list[Answers](), 0
+        scouts, done = Scouts(asked, secret, order.device), 0
+        answers: Answers | None = None
         with progress("Querying", count) as advance:
             while done < count:
                 if done < asked.real_count:
                     end = min(count, asked.real_count, _EARLY_CHECK if done == 0 else count)
                 else:
-                    end = _next_round(ledger, asked, scouts, parts, order.shape, count)
+                    end = _next_round(ledger, asked, scouts, answers, order.shape, count)
                 images = Images(asked, np.arange(done, end))
-                parts = [Answers.join([*parts, *_ask(box, ledger, images, real, count, advance)])]
-                if len(parts[0].labels) < end:  # a late crash left too little for the check
-                    count = end = len(parts[0].labels)
+                new = _ask(box, ledger, images, real, count, advance)
+                answers = Answers.join(new if answers is None else [answers, *new])
+                if len(answers.labels) < end:  # a late crash left too little for the check
+                    count = end = len(answers.labels)
                 if end == count or end > _LATE_CHECK or (real and end == _EARLY_CHECK):
-                    _check_answers(box, parts[0].labels, real)
+                    _check_answers(box, answers.labels, real)
                 done = end
-    assert box.reading is not None
-    return Transfer(secret, asked, parts[0], box.reading, box.queries, ledger.reused)
+    assert box.reading is not None and answers is not None
+    return Transfer(secret, asked, answers, box.reading, box.queries, ledger.reused)
 
 
 def _affordable(ledger: Ledger, asked: Asked, order: Order) -> int:
@@ -116,10 +118,9 @@ def _affordable(ledger: Ledger, asked: Asked, order: Order) -> int:
 
 
 def _next_round(
-    ledger: Ledger, asked: Asked, scouts: Scouts, parts: list[Answers], shape: Shape, count: int
+    ledger: Ledger, asked: Asked, scouts: Scouts, answers: Answers | None, shape: Shape, count: int
 ) -> int:
     """Fills the next places in `asked`, from the ledger if it can, and returns where they end."""
-    answers = parts[0] if parts else None
     done = len(answers.labels) if answers else 0
     size = min(max(_SMALLEST_ROUND, done // _ROUND_SHARE), _ROUND_PIXELS // int(np.prod(shape)))
     size, place = min(max(16, size), count - done), done - asked.real_count

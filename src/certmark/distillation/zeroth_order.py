@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from certmark.data.images import Images
-from certmark.data.procedural import pictures
+from certmark.data.procedural import pictures_in_blocks
 from certmark.distillation.denoising import as_model, train_denoiser
 from certmark.distillation.ledger import open_ledger
 from certmark.distillation.paid_training import Parts, ask, train_on_queries
@@ -54,7 +54,7 @@ def denoiser_by_queries(setup: Setup, course: Course) -> tuple[Classifier, Spent
 def _procedural(setup: Setup) -> Images:
     shape, random = setup.order.shape, torch.Generator().manual_seed(0)
     batches = max(1, min(150, _PROCEDURAL_PIXELS // (128 * int(np.prod(shape)))))
-    return Images.of(torch.cat([pictures(128, shape, random) for _ in range(batches)]).numpy())
+    return Images.of(pictures_in_blocks(128 * batches, shape, random, 128).numpy())
 
 
 def _fine_tune(

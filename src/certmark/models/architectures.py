@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from certmark.data.images import Images, Shape
+from certmark.devices import seeded
 from certmark.errors import InputError
 
 DENOISER = "denoiser"
@@ -151,8 +152,7 @@ def build(name: str, shape: Shape, classes: int) -> nn.Sequential:
 
 def build_for(name: str, images: Images, classes: int, seed: int) -> nn.Sequential:
     """A new network whose input normalisation suits `images`."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         network = build(name, images.shape, classes)
     sample = torch.from_numpy(
         next(images.subset(slice(None, None, len(images) // 512 + 1)).blocks())

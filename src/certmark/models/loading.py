@@ -103,10 +103,10 @@ def as_classifier(
     """A job's own handle on the model, with its own count of queries, and any budget for them."""
     where = choose_device(device)
     require_at_least("--queries", queries, 1)
-    loaded = isinstance(model, Classifier) and base is None
-    classifier = _open(model, None) if loaded else load_model(model, base=base)
-    backend = on_device(classifier.backend, where)
-    return replace(classifier, backend=backend, meter=Meter(queries), reading=None)
+    if base is not None or not isinstance(model, Classifier):
+        model = load_model(model, base=base)
+    backend = on_device(model.backend, where)
+    return replace(model, backend=backend, meter=Meter(queries), reading=None)
 
 
 def _arguments(model: ModelLike, options: dict[str, Any]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ can read them. Here the classifier sees only a function of the rounded sum, whic
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,9 @@ class GridSampler:
         return (
             f"0 to 1 at the input shape, after any resizing; noisy ones on the 1/255 grid, {reach}"
         )
+
+    def check(self, blocks: Iterable[NDArray[np.float32]]) -> None:
+        """Any image will do, on the grid or off it."""
 
     def error(self, dimension: int) -> float:
         """A bound on the total variation between one drawn image and the ideal."""

@@ -11,7 +11,6 @@ from certmark.files import PathLike, check_output
 from certmark.models.accuracy import accuracy, check_labels
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.noise import Noise, sampler_for
-from certmark.noise.splitting import SplitSampler
 from certmark.progress import log, progress
 from certmark.randomness import new_secret
 from certmark.smoothing.budget import within_budget
@@ -109,8 +108,7 @@ def certify(
         lambda draws: proof_for(sampler, norm, images.dimension, asked or (), draws, alpha),
     )
     fingerprint = images.fingerprint  # reads every image, so a damaged one is found at once
-    if isinstance(sampler, SplitSampler):
-        sampler.check(images.blocks())
+    sampler.check(images.blocks())
     smoothed = Smoothed(classifier, sampler, images.shape, precision)
     check_labels(smoothed.classifier, images)
 

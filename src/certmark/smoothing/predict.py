@@ -10,7 +10,6 @@ from certmark.models.accuracy import accuracy, checked_predictions
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.noise import Noise, Sampler, sampler_for
 from certmark.noise.grid import GridSampler
-from certmark.noise.splitting import SplitSampler
 from certmark.progress import progress
 from certmark.randomness import new_secret
 from certmark.smoothing.budget import within_budget
@@ -68,8 +67,7 @@ def predict(
     draws, rule = within_budget(
         classifier, len(images), draws, lambda draws: _rule(sampler, images.dimension, draws, alpha)
     )
-    if isinstance(sampler, SplitSampler):
-        sampler.check(images.blocks())
+    sampler.check(images.blocks())
     smoothed = Smoothed(classifier, sampler, images.shape, precision)
     clean = checked_predictions(smoothed.classifier, images)
 

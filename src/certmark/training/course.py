@@ -75,9 +75,9 @@ class Course:
     def inputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The augmented images, and `copies` noisy batches of them, joined."""
         clean = shift_and_mirror(images, mirror=self.mirror, unshifted=1 - self.shifted)
-        return clean, self.noise.perturb(
-            clean.repeat(self.copies, 1, 1, 1)
-        ) if self.noise else clean
+        if self.noise is None:
+            return clean, clean
+        return clean, self.noise.perturb(clean.repeat(self.copies, 1, 1, 1))
 
     def loss(self, outputs: torch.Tensor, wanted: torch.Tensor, progress: float) -> torch.Tensor:
         """`wanted` holds labels or a teacher's logits. `progress` runs from 0 to 1."""

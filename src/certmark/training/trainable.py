@@ -14,14 +14,18 @@ from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 
 
-def require_module(classifier: Classifier, job: str) -> ModuleBackend:
+def has_weights(classifier: Classifier) -> bool:
     backend = classifier.backend
-    if not isinstance(backend, ModuleBackend) or not list(backend.module.parameters()):
+    return isinstance(backend, ModuleBackend) and bool(list(backend.module.parameters()))
+
+
+def require_module(classifier: Classifier, job: str) -> ModuleBackend:
+    if not has_weights(classifier):
         raise InputError(
             f"{job} changes weights, so it needs a PyTorch model: file.py:factory with --weights, "
             "or certmark's own file; ONNX files and functions can only be queried"
         )
-    return backend
+    return classifier.module_backend
 
 
 class Learner(nn.Module):

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Indices
 from certmark.models.answers import Answers
+from certmark.stats.densities import Reals
 from certmark.stats.signs import log10_tail
 from certmark.watermark.field import Field
 from certmark.watermark.probes import Probes
 from certmark.watermark.scheme import Weights
-
-Reals = NDArray[np.float64]
 
 _LEVELS = 8  # whole-number weights make the tail exact; finer ones would add little
 

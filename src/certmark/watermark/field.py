@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from certmark.data.images import Images, Indices, to_levels
+from certmark.devices import seeded
 from certmark.randomness import derive_seed
 from certmark.training.augment import shifted
 from certmark.training.trainable import Trainable
@@ -215,8 +216,7 @@ def _reference_leads(
     inputs = torch.cat([_low_band(torch.from_numpy(block)) for block in sample.blocks()])
     labels = torch.from_numpy(answers[rows.numpy()])
     mean = inputs.mean(0)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    with seeded(0), torch.enable_grad():
         hidden = nn.Linear(len(mean), 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
         copy = nn.Sequential(*hidden, nn.Linear(128, 1 + int(max(labels.max(), pairs.max()))))
         optimizer, steps = torch.optim.AdamW(copy.parameters(), fused=True), len(rows) // 10

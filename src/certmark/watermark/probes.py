@@ -95,8 +95,7 @@ def room_left(images: Images, coins: int) -> int:
 
 def by_closeness(images: Images, found: Survey) -> Indices:
     """One row for each distinct image, the nearest to a boundary first."""
-    first_copies = {images.digests[row]: row for row in reversed(range(len(images)))}
-    distinct = np.array(sorted(first_copies.values()))
+    distinct = images.first_copies()
     return np.asarray(distinct[np.argsort(np.abs(found.margin[distinct]), kind="stable")])
 
 
