@@ -48,6 +48,18 @@ def reading(path: Path, what: str) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the import of a library that only some users install."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs certmark's `{extra}` extra: in its checkout, "
+            f"pip install '.[{extra}]' ({one_line(error)})"
+        ) from error
+
+
 def require_at_least(name: str, value: float | None, least: float) -> None:
     if value is not None and not value >= least:
         raise InputError(f"{name} must be at least {least}, not {value}")

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from pickle import UnpicklingError
@@ -15,7 +15,7 @@ from safetensors import safe_open
 from torch import nn
 
 from certmark.errors import InputError, RunError, one_line, reading, require_known_version
-from certmark.files import KEY_ENTRY, write_atomically
+from certmark.files import KEY_ENTRY, PathLike, check_output, write_atomically
 from certmark.models.architectures import DENOISER, Denoiser, build
 from certmark.models.backend import Backend
 from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, Card
@@ -64,6 +64,14 @@ def load_weights(module: nn.Module, path: Path) -> Card | None:
     except RuntimeError as error:
         raise InputError(f"the weights in {path} do not fit the model: {one_line(error)}") from None
     return card
+
+
+def check_weights_output(
+    classifier: Classifier, out: PathLike, inputs: Iterable[Path | None]
+) -> Path:
+    """Refuse, before any work, a place where `save_model` cannot write a copy of this model."""
+    suffixes = OWN_SUFFIXES if classifier.card else STATE_DICT_SUFFIXES
+    return check_output(out, suffixes=suffixes, inputs=[*inputs, *classifier.files])
 
 
 def save_model(classifier: Classifier, path: Path) -> None:

@@ -12,7 +12,7 @@ from certmark.models.accuracy import check_labels, sound_accuracy
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.models.module import tensors_sha256
-from certmark.models.storage import OWN_SUFFIXES, STATE_DICT_SUFFIXES, save_model
+from certmark.models.storage import check_weights_output, save_model
 from certmark.randomness import new_secret
 from certmark.team import current_team
 from certmark.training.loop import checked_rate
@@ -82,9 +82,7 @@ def mark(
     original, team, key_path = as_classifier(model, device), current_team(), Path(key)
     model_sha256 = tensors_sha256(require_module(original, "mark").module.state_dict())
     source = original.open_data(data)
-    suffixes = OWN_SUFFIXES if original.card else STATE_DICT_SUFFIXES
-    inputs = [key_path, source.path, *original.files]
-    path = None if out is None else check_output(out, suffixes=suffixes, inputs=inputs)
+    path = None if out is None else check_weights_output(original, out, [key_path, source.path])
     saved = team.from_leader(lambda: _saved_key(key_path, model_sha256, method))
     division = labelled(divide(source, split), "mark")
     held_out = hold_out(original, source, division, val_data)
