@@ -23,7 +23,7 @@ from certmark.models.module import ModuleBackend
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Spec
 from certmark.models.storage import card_in, load_weights, read_model_file
-from certmark.models.user_code import build_from_code, names_code
+from certmark.models.user_code import build_from_code, is_url, names_code
 
 ModelSource: TypeAlias = PathLike | nn.Module | Callable[[torch.Tensor], Any]
 ModelLike: TypeAlias = ModelSource | Classifier
@@ -91,7 +91,7 @@ def load_model(
         opened,
         spec=spec,
         name=name or opened.name,
-        arguments=_arguments(described, options),
+        arguments=_arguments(opened, options),
         resize=opened.resize or input_shape is not None,
     )
     return loaded if base is None else behind_denoiser(_open(model, None), loaded)
@@ -109,8 +109,9 @@ def as_classifier(
     return replace(model, backend=backend, meter=Meter(queries), reading=None)
 
 
-def _arguments(model: ModelLike, options: dict[str, Any]) -> tuple[str, ...]:
-    words = [os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"]
+def _arguments(opened: Classifier, options: dict[str, Any]) -> tuple[str, ...]:
+    """A later option overrides an earlier one, here as on the command line."""
+    words = list(opened.arguments)
     for name, value in options.items():
         if value is not None:
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
@@ -119,8 +120,19 @@ def _arguments(model: ModelLike, options: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _open(model: ModelLike, weights: Path | None) -> Classifier:
-    if isinstance(model, Classifier) and weights is None:
+    if weights is None and isinstance(model, Classifier):
         return model
+    if weights is None and isinstance(model, str) and is_url(model):
+        from certmark.models.endpoints import endpoint  # type: ignore[import-not-found,no-any-return,unused-ignore]
+
+        return endpoint(model)  # type: ignore[import-not-found,no-any-return,unused-ignore]
+    opened = _open_local(model, weights)
+    if isinstance(model, str | os.PathLike):
+        return replace(opened, arguments=(os.fspath(model),))
+    return opened
+
+
+def _open_local(model: ModelLike, weights: Path | None) -> Classifier:
     if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
         built, origin = build_from_code(os.fspath(model))
         if isinstance(built, nn.Module):

@@ -14,7 +14,13 @@ from torch import nn
 from certmark.errors import InputError, one_line
 
 
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
 def names_code(text: str) -> bool:
+    if is_url(text) or text.startswith(("timm:", "hf:")):
+        return False
     place, _, factory = text.rpartition(":")
     dotted = all(part.isidentifier() for part in place.split("."))
     return all(part.isidentifier() for part in factory.split(".")) and (
