@@ -1,15 +1,19 @@
 """Picture files, read when they are asked for, and resizing."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from certmark.data.images import Images, Indices, Shape, to_levels
-from certmark.errors import InputError, reading
+from certmark.data.limits import MOST_PIXELS, check_pixels
+from certmark.errors import CertmarkError, InputError, one_line, reading
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Pillow's EPS reader starts Ghostscript, and goes by content, not by suffix.
@@ -44,16 +48,51 @@ def _resize(picture: Image.Image, shape: Shape) -> NDArray[np.uint8]:
     return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
 
 
-def read_picture(path: Path, shape: Shape) -> NDArray[np.uint8]:
-    with reading(path, "an image"), Image.open(path, formats=_FORMATS) as file:
-        picture = ImageOps.exif_transpose(file)
+@contextmanager
+def _upright(file: IO[bytes], name: str, most_pixels: int) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=_FORMATS) as picture:
+            check_pixels(name, *picture.size, most_pixels)
+            ImageOps.exif_transpose(picture, in_place=True)
+            yield picture
+    except (CertmarkError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{name} has more pixels than the limit of {most_pixels:,}; scale it down"
+        ) from error
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"{name} is damaged, or is not a picture in one of these formats: {', '.join(_FORMATS)}"
+        ) from error
+    except Exception as error:
+        raise InputError(f"{name} is truncated or damaged: {one_line(error)}") from error
+
+
+def decode_picture(
+    content: bytes | IO[bytes],
+    shape: Shape,
+    name: str = "the image",
+    *,
+    most_pixels: int = MOST_PIXELS,
+) -> NDArray[np.uint8]:
+    """An encoded picture, upright and brought to `shape`. Errors call it `name`."""
+    if shape[0] not in (1, 3):
+        raise InputError(f"picture files have 1 or 3 channels, not {shape[0]}")
+    file = io.BytesIO(content) if isinstance(content, bytes) else content
+    with _upright(file, name, most_pixels) as picture:
         if picture.mode == "F":
-            raise InputError(f"{path} has floating-point pixels; save it with 8 or 16 bits")
+            raise InputError(f"{name} has floating-point pixels; save it with 8 or 16 bits")
         if picture.mode.startswith("I"):  # converting would clip 16 bits, not scale them
             picture = Image.fromarray(
                 to_levels(np.asarray(picture, np.float32) / np.float32(65535))
             )
         return _resize(picture.convert("L" if shape[0] == 1 else "RGB"), shape)
+
+
+def read_picture(path: Path, shape: Shape) -> NDArray[np.uint8]:
+    with reading(path, "an image"), path.open("rb") as file:
+        return decode_picture(file, shape, str(path))
 
 
 @dataclass(frozen=True)
