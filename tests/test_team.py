@@ -11,8 +11,10 @@ import certmark
 from certmark.smoothing.certificates import read_certificates
 
 # A black box that logs which rank it serves, and that can kill rank 1 in the middle of a run.
+# It is slow for the rank that is ahead, so that a late start on a busy machine changes little.
 BOX = """
 import os, signal, time
+from pathlib import Path
 
 def make():
     sent = [0]
@@ -20,7 +22,9 @@ def make():
         sent[0] += len(images)
         rank = os.environ.get("RANK")
         if rank:
-            time.sleep(0.01)
+            other = Path(f"rank-{1 - int(rank)}.log")
+            theirs = sum(map(int, other.read_text().split())) if other.exists() else 0
+            time.sleep(0.01 if sent[0] < theirs + 3000 else 1)
             with open(f"rank-{rank}.log", "a") as log:
                 print(len(images), file=log)
         if rank == "1" and os.environ.get("KILL") and sent[0] > 15_000:

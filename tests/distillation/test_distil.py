@@ -134,7 +134,7 @@ def test_a_broken_run_resumes_within_the_same_budget_and_pays_nothing_twice(
     with pytest.raises(RunError, match="gone"):
         certmark.distil(api(broken), **run)
     result = certmark.distil(api(mended), **run)
-    assert 1190 < broken.sent + mended.sent <= 1200 and result.reused > 650
+    assert broken.sent + mended.sent == 1200 and result.reused > 650
     for noise, via in ("gaussian:0.5", "substitute"), ("uniform:1", "denoiser"):
         certmark.harden(api(again), noise, via=via, **run)
     certmark.distil(api(again), **run | {"queries": 800})

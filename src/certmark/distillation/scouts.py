@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from certmark.data.images import Images, Indices
+from certmark.data.images import Images, Indices, image_digest
 from certmark.data.procedural import pictures_in_blocks
 from certmark.data.variants import variants
 from certmark.distillation.lessons import Asked, held_out
@@ -38,16 +38,18 @@ class Scouts:
         self._students: list[tuple[torch.nn.Module, torch.optim.Optimizer]] = []
         self._classes = self._learnt = 0
         self._sureness = torch.empty(0)
+        self._seen: set[bytes] = set()
+        self._seen_up_to = 0
         _, channels, height, width = asked.shape
         self._shape = channels, height, width
         self._block = max(4, _BLOCK_PIXELS // (channels * height * width))
 
     def propose(self, answers: Answers | None, count: int) -> NDArray[np.uint8]:
-        """The next `count` images, given `answers` to all the earlier ones."""
+        """Up to `count` more images, given `answers` to all the earlier ones."""
         known = 0 if answers is None else len(answers.labels)
         self._generator.manual_seed(derive_seed(self._secret, "round", known))
         if answers is None:
-            return self._fresh(count).numpy()
+            return self._new_among(self._fresh(count), known).numpy()
         usable = torch.from_numpy(np.flatnonzero(~held_out(known, self._asked.real_count)))
         labels = torch.from_numpy(answers.labels)
         logits = None if answers.logits is None else torch.from_numpy(answers.logits)
@@ -72,8 +74,19 @@ class Scouts:
         merit = dispute / dispute.std().clamp_min(1e-9) + 0.3 * luck
         if groups:  # beside the user's images, others are only for classes that those lack
             merit[: len(groups[0])] += 100
-        chosen = _by_turns(merit, (first + second).argmax(1))[:count]
-        return candidates[chosen[torch.randperm(count, generator=self._generator)]].numpy()
+        ranked = candidates[_by_turns(merit, (first + second).argmax(1))]
+        chosen = self._new_among(ranked, known)[:count]
+        return chosen[torch.randperm(len(chosen), generator=self._generator)].numpy()
+
+    def _new_among(self, candidates: Tensor, known: int) -> Tensor:
+        """A repeat teaches nothing, and blank pictures breed true. Tiny images may all be old."""
+        for rows in torch.arange(self._seen_up_to, known).split(self._block):
+            self._seen.update(map(image_digest, self._pixels(rows).numpy()))
+        self._seen_up_to, firsts = known, dict[bytes, int]()
+        for place, image in enumerate(candidates.numpy()):
+            if (name := image_digest(image)) not in self._seen:
+                firsts.setdefault(name, place)
+        return candidates[list(firsts.values())] if firsts else candidates
 
     def _fresh(self, count: int) -> Tensor:
         return pictures_in_blocks(count, self._shape, self._generator, self._block)
