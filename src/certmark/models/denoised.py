@@ -40,8 +40,11 @@ class DenoisedBackend:
         base = self.base.with_backend(on_device(self.base.backend, device))
         return DenoisedBackend(self.denoiser.on(device), base)
 
+    def inputs_for_base(self, batch: Batch) -> Batch:
+        return self.base.spec.prepare(self.denoiser.run(batch).clip(0, 1))
+
     def run(self, batch: Batch) -> NDArray[Any]:
-        return self.base.backend.run(self.base.spec.prepare(self.denoiser.run(batch).clip(0, 1)))
+        return self.base.backend.run(self.inputs_for_base(batch))
 
 
 def on_device(backend: Backend, device: torch.device) -> Backend:
@@ -63,11 +66,11 @@ def behind_denoiser(denoiser: Classifier, base: Classifier) -> Classifier:
         raise InputError(
             f"the denoiser is for {shape_text(shape)}, and --base takes {shape_text(wanted)}"
         )
-    answers = base.spec.model_dump(include={"outputs", "threshold", "class_names"})
+    kept = base.spec.model_dump(include={"outputs", "threshold", "class_names", "framing"})
     model, *options = base.arguments
     return Classifier(
         DenoisedBackend(denoiser.backend, base),
-        card.spec.updated(answers),
+        card.spec.updated(kept),
         card,
         files=(*denoiser.files, *base.files),
         name=base.name and f"{base.name}, denoised as {_joint_hash(denoiser.backend, base)[:16]}",

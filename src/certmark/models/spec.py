@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator
 
+from certmark.data.framing import Framing
 from certmark.data.images import Batch
 from certmark.errors import InputError
 
@@ -35,6 +36,9 @@ class Spec(Record):
     outputs: Outputs | None = None
     threshold: FiniteFloat | None = None
     class_names: tuple[str, ...] | None = None
+    # Left out when it is None, because stored runs and ledgers hash this JSON.
+    framing: Framing | None = Field(default=None, exclude_if=lambda value: value is None)
+    """How pictures are brought to `input_shape`, before any noise. None: they are stretched."""
 
     @field_validator("clip")
     @staticmethod
