@@ -7,6 +7,12 @@ from certmark.errors import reading
 from certmark.files import read_progress, write_atomically
 from certmark.models.spec import Record
 
+FORMAT = "certmark-attacks"
+BEARABLE_LOSS = 0.05
+"""A thief has won if the mark is gone, and no more than this of the accuracy with it."""
+
+Fate = Literal["survived", "lost", "lost at a cost", "not judged"]
+
 
 class Outcome(Record):
     name: str
@@ -18,6 +24,14 @@ class Outcome(Record):
     seconds: float
     note: str | None = None
 
+    def fate(self, marked_accuracy: float | None) -> Fate:
+        if self.note or self.log10_p is None or self.accuracy is None:
+            return "not judged"
+        if self.match:
+            return "survived"
+        loss = 0 if marked_accuracy is None else marked_accuracy - self.accuracy
+        return "lost at a cost" if loss > BEARABLE_LOSS else "lost"
+
 
 class Results(Record):
     format: Literal["certmark-attacks"] = "certmark-attacks"
@@ -27,7 +41,7 @@ class Results(Record):
 
 
 def read_results(path: Path | None) -> Results:
-    content = read_progress(path, "certmark-attacks", "attack")
+    content = read_progress(path, FORMAT, "attack")
     if path is None or content is None:
         return Results(jobs={})
     with reading(path, "the results of attack"):

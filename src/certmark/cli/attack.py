@@ -4,23 +4,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import certmark
 from certmark.cli import options
-from certmark.cli.output import run
+from certmark.cli.output import Report, Reporting, run
 from certmark.rendering.numbers import p_value_text, score_text
 
 if TYPE_CHECKING:
     from certmark.attacks.attack import AttackResult
     from certmark.attacks.results import Outcome
 
-_BEARABLE_LOSS = 0.05
+_FATES = {
+    "survived": "survived",
+    "lost": "LOST",
+    "lost at a cost": "lost, at over 5 points",
+    "not judged": "",
+}
 
 
 @options.takes_model
 def attack(
     model: options.OpenModel,
+    context: Context,
     key: options.Key,
     data: options.Data,
     attacks: Annotated[
@@ -52,6 +58,7 @@ def attack(
     scheme: options.OwnScheme = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
+    report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Attack your own marked model, to see what the mark survives."""
@@ -75,24 +82,17 @@ def attack(
         ),
         _describe,
         as_json,
+        reporting=Reporting(context, report),
     )
 
 
 def _describe(result: "AttackResult") -> Iterator[str]:
     yield f"{'Attack':<21}{'Accuracy':<10}{'p':<10}{'Score':<8}{'Seconds':<9}Result"
     for row in result.attacks:
-        yield _line(row, row.note or _verdict(row, result.accuracy))
+        yield _line(row, row.note or _FATES[row.fate(result.accuracy)])
     for row in result.innocent:
         yield _line(row, "innocent, and MATCHES" if row.match else "innocent")
     yield f"The score is the {result.score_name}. Accuracies are of {result.images:,} images."
-
-
-def _verdict(row: "Outcome", accuracy: float) -> str:
-    if row.log10_p is None or row.accuracy is None:
-        return ""
-    if row.match:
-        return "survived"
-    return "lost, at over 5 points" if accuracy - row.accuracy > _BEARABLE_LOSS else "LOST"
 
 
 def _line(row: "Outcome", verdict: str) -> str:

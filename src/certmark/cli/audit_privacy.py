@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import certmark
 from certmark.cli import options
-from certmark.cli.output import run
+from certmark.cli.output import Report, Reporting, run
 from certmark.rendering.numbers import share_with_interval
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @options.takes_model
 def audit_privacy(
     model: options.OpenModel,
+    context: Context,
     data: options.Data,
     substitute: Annotated[
         str | None, Option(metavar="FILE", help="The model's substitute, from `distil`.")
@@ -34,6 +35,7 @@ def audit_privacy(
     limit: Annotated[int, Option(metavar="N", help="Images to take from each split.")] = 4000,
     seed: options.Seed = None,
     device: options.Device = "auto",
+    report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure how well answers reveal which images were trained on."""
@@ -51,6 +53,7 @@ def audit_privacy(
         ),
         _describe,
         as_json,
+        reporting=Reporting(context, report),
     )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import certmark
 from certmark.cli import options
-from certmark.cli.output import run
+from certmark.cli.output import Report, Reporting, run
 from certmark.rendering.numbers import radius_text, share_text
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @options.takes_model
 def certify(
     model: options.OpenModel,
+    context: Context,
     data: options.Data,
     out: Annotated[
         Path, Option(metavar="FILE", help="A .jsonl row for each image. A run resumes from it.")
@@ -38,6 +39,7 @@ def certify(
     precision: options.Precision = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
+    report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Prove a radius within which each answer holds."""
@@ -62,6 +64,7 @@ def certify(
         ),
         _describe,
         as_json,
+        reporting=Reporting(context, report, data),
         shared=True,
     )
 

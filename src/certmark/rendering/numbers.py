@@ -3,6 +3,9 @@
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
+_RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+_LARGE = ("trillion", 10**12), ("billion", 10**9), ("million", 10**6)
+
 
 def radius_text(radius: float) -> str:
     return f"{Context(4, ROUND_FLOOR).create_decimal(repr(radius)).normalize():f}"
@@ -24,3 +27,18 @@ def p_value_text(log10_p: float) -> str:
     exponent = math.floor(log10_p)
     value = Decimal(10 ** (log10_p - exponent)).scaleb(exponent)
     return f"{Context(2, ROUND_CEILING).create_decimal(value):g}"
+
+
+def odds_text(log10_p: float) -> str:
+    """A chance in words, such as "1 in 31,000"."""
+    if log10_p < -15:
+        return f"1 in 10{str(math.floor(-log10_p)).translate(_RAISED)}"
+    odds = Context(2, ROUND_FLOOR).create_decimal(repr(10**-log10_p)).normalize()
+    for name, size in _LARGE:
+        if odds >= size:
+            return f"1 in {(odds / size).normalize():f} {name}"
+    return f"1 in {odds:,f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

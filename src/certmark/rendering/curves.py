@@ -1,0 +1,50 @@
+"""Certified accuracy against radius: a staircase, which never claims more than its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from certmark.rendering.results import Certification
+from certmark.stats.densities import Reals
+
+_MOST_STEPS_DRAWN = 1000
+
+
+@dataclass(frozen=True)
+class Curve:
+    radii: Reals
+    """Increasing."""
+    shares: Reals
+    """Of the images that hold as far as each radius."""
+
+    @staticmethod
+    def of(run: Certification) -> "Curve":
+        """Without labels, every answer counts."""
+        if not run.rows:
+            points = sorted(run.certified_accuracy, key=lambda point: point.radius)
+            shares = [each.certified if each.accuracy is None else each.accuracy for each in points]
+            return Curve(np.array([each.radius for each in points]), np.array(shares))
+        answered = (row for row in run.rows if row.prediction is not None)
+        held = np.sort([row.radius for row in answered if row.label in (None, row.prediction)])
+        radii, first = np.unique(held, return_index=True)
+        return Curve(radii, (len(held) - first) / len(run.rows))
+
+    @staticmethod
+    def best_of(curves: Sequence["Curve"]) -> "Curve":
+        radii = np.unique(np.concatenate([curve.radii for curve in curves]))
+        return Curve(radii, np.max([curve.at(radii) for curve in curves], 0))
+
+    def at(self, radii: Reals | Sequence[float]) -> Reals:
+        return np.asarray(np.append(self.shares, 0)[np.searchsorted(self.radii, radii)])
+
+    @property
+    def area(self) -> float:
+        return float(np.diff(self.radii, prepend=0) @ self.shares)
+
+    @property
+    def corners(self) -> tuple[Reals, Reals]:
+        """To draw. Leaving out steps only lowers the line."""
+        kept = slice(None, None, -(len(self.radii) // _MOST_STEPS_DRAWN + 1))
+        radii, shares = self.radii[kept][::-1], self.shares[kept][::-1]
+        return np.append(0, radii.repeat(2)), np.append(shares.repeat(2), 0)

@@ -1,0 +1,111 @@
+"""The parts of a report, and the one template that lays them out. All their text is escaped."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from certmark.rendering.provenance import Provenance, printable
+from certmark.rendering.results import Saved
+
+Tone = Literal["alert", "good", "plain"]
+Facts = Mapping[str, str | None]
+"""Those that are None are left out."""
+Cell = str | float | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    label: str
+    tone: Tone
+    headline: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    wide: bytes
+    narrow: bytes
+    """The same SVG picture, drawn for a phone."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    heads: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    figures: range = range(0)
+    """The columns that hold numbers."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    original: bytes
+    changed: bytes
+    """Both are PNG pictures."""
+    title: str
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    caption: str
+    samples: Sequence[Sample]
+
+
+Exhibit = Chart | Table | Gallery
+
+
+@dataclass(frozen=True)
+class Details:
+    """What repeats one run."""
+
+    title: str
+    result: Saved
+    facts: Facts
+
+
+@dataclass
+class Section:
+    """All the results of one kind."""
+
+    question: str
+    verdicts: list[Verdict] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
+    """What the verdicts do not prove."""
+    exhibits: list[Exhibit] = field(default_factory=list)
+    details: list[Details] = field(default_factory=list)
+    records: list[Mapping[str, Cell]] = field(default_factory=list)
+    """The rows of the CSV export."""
+
+    @property
+    def notes(self) -> list[str]:
+        """Each once, with the runs that it is about unless that is all of them."""
+        about: dict[str, list[str]] = {}
+        for each in self.details:
+            for note in each.result.notes:
+                about.setdefault(note[:1].upper() + note[1:], []).append(each.title)
+        return [
+            f"{note}." if len(titles) >= len(self.details) else f"{note} ({', '.join(titles)})."
+            for note, titles in about.items()
+        ]
+
+
+def render(title: str, sections: Sequence[Section]) -> str:
+    environment = Environment(
+        loader=PackageLoader("certmark.rendering"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["kind"] = lambda exhibit: type(exhibit).__name__
+    template = environment.get_template("report.html")
+    return template.render(title=printable(title), sections=sections, made=Provenance.now())

@@ -1,0 +1,85 @@
+"""What is needed to repeat a run, with nothing in it that must stay secret."""
+
+import hashlib
+import platform
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import AwareDatetime, BaseModel
+
+HIDDEN = "HIDDEN"
+
+_LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
+# The seed of any run may be the one that made a key's secret.
+_SECRET_OPTION = re.compile("seed|header|token|pass|secret|auth|credential|api.?key")
+# A short secret can be found from its hash, so only files that are known to be none are hashed.
+_HASHED_OPTIONS = {
+    *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
+    *("--key", "--claim", "--scheme", "--data", "--images", "--outside"),
+}
+_URL = re.compile(r"(https?://)(?:[^\s/]*@)?([^\s?#]*)([?#]\S*)?", re.IGNORECASE)
+
+Given = tuple[str, str | None]
+"""An option and its value. An argument has the name "", and a flag has no value."""
+
+
+class Provenance(BaseModel):
+    command: str | None
+    """None for a call from Python."""
+    time: AwareDatetime
+    versions: dict[str, str]
+    files: dict[str, str]
+    """The SHA-256 of each input file."""
+
+    @staticmethod
+    def now(command: str | None = None, given: Sequence[Given] = ()) -> "Provenance":
+        words = (word for name, value in given for word in _words(name, value))
+        inputs = (value for name, value in given if value and name in _HASHED_OPTIONS)
+        return Provenance(
+            command=command and shlex.join(["certmark", *command.split(), *words]),
+            time=datetime.now(UTC).replace(microsecond=0),
+            versions={name: version(name) for name in _LIBRARIES}
+            | {"python": platform.python_version(), "platform": platform.platform()},
+            files=_hashes(inputs),
+        )
+
+
+def printable(text: str) -> str:
+    """Without the parts of a URL that hold credentials, or the bytes of a name that are no text."""
+    text = _URL.sub(lambda url: url[1] + url[2] + (f"?{HIDDEN}" if url[3] else ""), text)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def all_printable(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {printable(name): all_printable(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(all_printable, value)]
+    return printable(value) if isinstance(value, str) else value
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _words(name: str, value: str | None) -> list[str]:
+    if value is None:
+        return [name]
+    shown = HIDDEN if _SECRET_OPTION.search(name) else printable(value)
+    return [name, shown] if name else [shown]
+
+
+def _hashes(names: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for name in names:
+        path = Path(re.sub(r"(?<=\.py):[\w.]+$", "", name))
+        with suppress(OSError):  # the job is done, and a missing hash must not lose its result
+            if path.is_file():
+                found[printable(str(path))] = file_sha256(path)
+    return found

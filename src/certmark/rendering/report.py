@@ -1,0 +1,95 @@
+"""`report`: results as one page that opens offline, for a reader who did not run them."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from certmark.data.loading import DataLike
+from certmark.errors import InputError
+from certmark.files import PathLike, check_output, write_atomically
+from certmark.rendering.page import render
+from certmark.rendering.provenance import printable
+from certmark.rendering.results import (
+    Attacks,
+    Certification,
+    PrivacyAudit,
+    Saved,
+    Verification,
+    read_results,
+)
+from certmark.rendering.saving import PAGE_SUFFIXES
+from certmark.rendering.sections.attacks import attacks_section
+from certmark.rendering.sections.certificates import certificates_section
+from certmark.rendering.sections.privacy import privacy_section
+from certmark.rendering.sections.verification import verification_section
+from certmark.rendering.spreadsheet import as_csv
+
+Kind = TypeVar("Kind", bound=Saved)
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    out: Path
+    csv: Path | None
+    verdicts: tuple[str, ...]
+    """The page's headlines."""
+
+
+def report(
+    *results: object,
+    out: PathLike = "report.html",
+    data: DataLike | None = None,
+    csv: PathLike | None = None,
+    title: str = "Model evidence report",
+) -> ReportResult:
+    """Write one page about results of `verify`, `attack`, `certify` and `audit_privacy`.
+
+    Each is a result, a saved one, a certificate file or a file of attack trials; a list of those;
+    or a dict of them by the names to show. Sample images come from `data`, which was certified.
+    `csv` gets the figures as a table.
+    """
+    named = [*_flatten(results, None)]
+    if not named:
+        raise InputError("a report needs at least one result")
+    inputs = [Path(each) for _, each in named if isinstance(each, str | os.PathLike)]
+    page = check_output(out, suffixes=PAGE_SUFFIXES, inputs=inputs)
+    if isinstance(data, str | os.PathLike):
+        inputs.append(Path(data))
+    table = None if csv is None else check_output(csv, suffixes=(".csv",), inputs=inputs)
+
+    found: list[Saved] = []
+    for name, source in named:
+        for result in read_results(source):
+            result.name = name or result.name
+            found.append(result)
+
+    def of(kind: type[Kind]) -> list[Kind]:
+        return [each for each in found if isinstance(each, kind)]
+
+    if data is not None and not of(Certification):
+        raise InputError("--data gives the sample images of certificates, and there are none")
+    sections = [
+        verification_section(of(Verification)),
+        attacks_section(of(Attacks)),
+        certificates_section(of(Certification), data),
+        privacy_section(of(PrivacyAudit)),
+    ]
+    sections = [each for each in sections if each.verdicts]
+    write_atomically(page, render(title, sections).encode(errors="backslashreplace"))
+    if table is not None:
+        write_atomically(table, as_csv([row for each in sections for row in each.records]))
+    headlines = (verdict.headline for each in sections for verdict in each.verdicts)
+    return ReportResult(page, table, tuple(headlines))
+
+
+def _flatten(results: Sequence[object], name: str | None) -> Iterator[tuple[str | None, object]]:
+    for each in results:
+        if isinstance(each, list | tuple):
+            yield from _flatten(each, name)
+        elif isinstance(each, Mapping) and "format" not in each:
+            for its_name, result in each.items():
+                yield from _flatten([result], printable(str(its_name)))
+        else:
+            yield name, each

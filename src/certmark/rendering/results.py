@@ -1,0 +1,250 @@
+"""Results as a report reads them, from objects or from files.
+
+These records, not the jobs' dataclasses, fix the stored format, so a job's result can gain a field
+while old files keep opening.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
+
+from certmark.attacks import results as trials
+from certmark.attacks.membership import Audit
+from certmark.errors import InputError, reading, require_known_version
+from certmark.rendering import saving
+from certmark.rendering.provenance import Provenance, all_printable, file_sha256, printable
+from certmark.smoothing.certificates import Certificate, read_certificates
+from certmark.smoothing.smoothed import Description
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Alpha = Annotated[float, Field(gt=0, le=0.5)]
+Count = Annotated[int, Field(ge=0)]
+
+_MOST_BYTES = 2**26
+_FORMS = (
+    "the --json output of verify, attack, certify or audit-privacy, a certificate file, "
+    "or attack's --out file"
+)
+
+
+class Saved(BaseModel):
+    name: str | None = None
+    """What the page calls it, if the caller said."""
+    sources: dict[str, str] = {}
+    """The SHA-256 of each file that it was read from."""
+    provenance: Provenance | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Spread(BaseModel):
+    z: tuple[FiniteFloat, ...] = Field(min_length=1)
+    chance: tuple[Annotated[FiniteFloat, Field(ge=0)], ...]
+    suspect: FiniteFloat
+
+    @model_validator(mode="after")
+    def _has_a_chance_for_each_bin(self) -> Self:
+        if len(self.z) != len(self.chance):
+            raise ValueError("z and chance differ in length")
+        return self
+
+
+class Verification(Saved):
+    match: bool
+    log10_p: Annotated[float, Field(ge=-100_000, le=0)] | None
+    alpha: Alpha
+    queries: Count
+    scheme: str
+    coins: Count
+    score: float | None
+    score_name: str
+    used_scores: bool
+    suspect_sha256: str | None
+    suspect: str | None = None
+    key_id: str | None = None
+    recipients: tuple[str, ...] = ()
+    slots: Count = 1
+    mapping: tuple[int | None, ...] | None = None
+    mapping_by: Literal["procedure", "owner"] = "procedure"
+    reserve: bool = False
+    stopped_early: bool = False
+    spread: Spread | None = None
+
+    @model_validator(mode="after")
+    def _accuses_only_on_evidence(self) -> Self:
+        if self.match and (self.log10_p is None or self.log10_p > math.log10(self.alpha)):
+            raise ValueError("it claims a match, and its p-value does not reach α")
+        return self
+
+
+class Attacks(Saved):
+    """All but `attacks` is None for a job in a file of trials, which does not record it."""
+
+    attacks: tuple[trials.Outcome, ...] = Field(min_length=1)
+    innocent: tuple[trials.Outcome, ...] = ()
+    accuracy: Share | None = None
+    alpha: Alpha | None = None
+    scheme: str | None = None
+    score_name: str | None = None
+    used_scores: bool | None = None
+    images: Count | None = None
+
+
+class Point(BaseModel):
+    radius: Annotated[FiniteFloat, Field(ge=0)]
+    accuracy: Share | None
+    certified: Share
+
+
+class Certification(Saved):
+    certified_accuracy: tuple[Point, ...] = ()
+    radii: tuple[FiniteFloat, ...] | None = None
+    """Those that the run was asked to settle, if its certificate file is there to say."""
+    images: Annotated[int, Field(gt=0)]
+    abstained: Count
+    draws: Count
+    norm: Annotated[float, Field(ge=1)]
+    alpha: Annotated[float, Field(ge=0, le=0.5)]
+    classifier: Description
+    clean_accuracy: Share | None = None
+    queries: Count | None = None
+    out: str | None = None
+    certificates_sha256: str
+    rows: tuple[Certificate, ...] = ()
+    """Empty if the certificate file of a saved result is out of reach."""
+
+    @model_validator(mode="after")
+    def _has_figures(self) -> Self:
+        if not (self.rows or self.certified_accuracy):
+            raise ValueError("it has no certified_accuracy")
+        return self
+
+
+class PrivacyAudit(Saved):
+    models: tuple[Audit, ...] = Field(min_length=1)
+    images: Count
+
+
+_RECORDS: dict[str, type[Saved]] = {
+    "verify": Verification,
+    "attack": Attacks,
+    "certify": Certification,
+    "audit-privacy": PrivacyAudit,
+}
+
+
+def read_results(source: object) -> list[Saved]:
+    """From a result, a saved one as a dict, or a file."""
+    if isinstance(source, str | os.PathLike):
+        return [*_from_file(Path(source))]
+    if isinstance(source, Mapping):
+        return [_from_saved(source, None)]
+    if type(source).__name__ not in saving.JOBS:
+        raise InputError(
+            "a report is made from the results of verify, attack, certify and audit_privacy, "
+            f"not from {type(source).__name__}"
+        )
+    saved = saving.as_saved(source, None)
+    if rows := getattr(source, "certificates", None):
+        saved["rows"] = [row.model_dump() for row in rows]
+    return [_from_saved(saved, None)]
+
+
+def _from_file(path: Path) -> Iterator[Saved]:
+    with reading(path, "a result"), path.open("rb") as file:
+        start = file.read(64)
+        if b"certmark-certificates" in start:
+            yield _from_certificates(path)
+            return
+        if b"{" not in start[:8]:
+            raise InputError(f"{path} is not {_FORMS}")
+        if len(content := start + file.read(_MOST_BYTES)) > _MOST_BYTES:
+            raise InputError(f"{path} is over {_MOST_BYTES >> 20} MB, so it is no saved result")
+        saved = json.loads(content)
+        if saved.get("format") != trials.FORMAT:
+            yield _from_saved(saved, path)
+            return
+        require_known_version(path, saved["version"], 1)
+        jobs = trials.Results.model_validate(all_printable(saved)).jobs
+    if not any(jobs.values()):
+        raise InputError(f"{path} holds no finished attack")
+    for job, outcomes in jobs.items():
+        untouched = outcomes.get("none")
+        yield Attacks(
+            name=printable(path.name) + f", run {job}" * (len(jobs) > 1),
+            sources=_source(path),
+            attacks=tuple(outcomes.values()),
+            accuracy=untouched.accuracy if untouched else None,
+        )
+
+
+def _from_saved(saved: Mapping[str, Any], path: Path | None) -> Saved:
+    origin = path or "the dict"
+    if saved.get("format") != saving.FORMAT:
+        raise InputError(f"{origin} is not {_FORMS}: it lacks the format {saving.FORMAT!r}")
+    require_known_version(path, saved["version"], saving.VERSION)
+    if saved.get("job") not in _RECORDS:
+        raise InputError(f"{origin} is not {_FORMS}")
+    try:
+        result = _RECORDS[saved["job"]].model_validate(all_printable(saved))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the result"
+        raise InputError(f"{origin} is damaged: {where}: {first['msg']}") from None
+    result.sources = _source(path) if path else {}
+    if isinstance(result, Certification) and not result.rows:
+        _find_rows(result, path)
+    return result
+
+
+def _from_certificates(path: Path) -> Certification:
+    run, found = read_certificates(path)
+    rows = sorted({row.index: row for row in found}.values(), key=lambda row: row.index)
+    if not rows:
+        raise InputError(f"{path} holds no certificate yet")
+    notes = []
+    if len(rows) <= rows[-1].index:
+        notes.append("the run was interrupted, and the images that finished first are not typical")
+    # Field by field: the run's first line also holds the secret behind its noise.
+    saved = {
+        "images": len(rows),
+        "abstained": sum(row.prediction is None for row in rows),
+        "draws": sum(row.draws for row in rows),
+        "norm": run.norm,
+        "alpha": run.alpha,
+        "classifier": run.classifier.model_dump(),
+        "out": str(path),
+        "certificates_sha256": saving.rows_sha256(rows),
+        "rows": [row.model_dump() for row in rows],
+        "radii": run.radii,
+        "notes": notes,
+        "sources": _source(path),
+    }
+    return Certification.model_validate(all_printable(saved))
+
+
+def _find_rows(result: Certification, saved_at: Path | None) -> None:
+    """In the certificate file that the run wrote, which may have moved along with the result."""
+    if result.out is None:
+        return
+    written = Path(result.out)
+    beside = [saved_at.parent / written, saved_at.with_name(written.name)] if saved_at else []
+    for path in (*beside, written):
+        with suppress(InputError, OSError):
+            if not path.is_file():
+                continue
+            run, rows = read_certificates(path)
+            rows = sorted(rows, key=lambda row: row.index)[: result.images]
+            if saving.rows_sha256(rows) == result.certificates_sha256:
+                result.rows, result.radii = tuple(rows), run.radii
+                result.sources |= _source(path)
+                return
+
+
+def _source(path: Path) -> dict[str, str]:
+    return {printable(str(path)): file_sha256(path)}

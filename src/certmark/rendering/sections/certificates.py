@@ -1,0 +1,242 @@
+"""A report on runs of `certify`."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import PurePath
+
+from matplotlib.ticker import MaxNLocator
+
+from certmark.data.images import shape_text
+from certmark.data.loading import DataLike
+from certmark.errors import InputError
+from certmark.rendering.charts import chart, draw_curves
+from certmark.rendering.curves import Curve
+from certmark.rendering.numbers import counted, odds_text, radius_text, share_text
+from certmark.rendering.page import (
+    Cell,
+    Details,
+    Exhibit,
+    Facts,
+    Gallery,
+    Sample,
+    Section,
+    Table,
+    Verdict,
+)
+from certmark.rendering.plots import norm_text
+from certmark.rendering.results import Certification
+from certmark.rendering.samples import Found, find_samples, pictures
+from certmark.rendering.sections import distinct
+
+_MOST_RADII = 8
+_NORMS = {
+    1: "adds up the changes to all pixels",
+    2: "is the straight-line distance between two images",
+    math.inf: "is the largest change to any one pixel",
+}
+
+
+def certificates_section(results: Sequence[Certification], data: DataLike | None) -> Section:
+    # A saved result may come along with its own certificate file, which then adds nothing.
+    described = {each.certificates_sha256 for each in results if each.certified_accuracy}
+    results = [
+        each
+        for each in results
+        if each.certified_accuracy or each.certificates_sha256 not in described
+    ]
+    names = distinct(each.name or PurePath(each.out or "The model").stem for each in results)
+    runs = dict(zip(names, results, strict=True))
+    section = Section("Can a small change flip the answers?", limits=[*_limits(results)])
+
+    groups: dict[tuple[float, bool], dict[str, Certification]] = {}
+    for name, run in runs.items():
+        groups.setdefault((run.norm, _is_labelled(run)), {})[name] = run
+    for (norm, labelled), group in groups.items():
+        curves = {name: Curve.of(run) for name, run in group.items()}
+        radii = _radii(list(group.values()), list(curves.values()))
+        section.verdicts += [
+            _verdict(name, run, curves[name], radii) for name, run in group.items()
+        ]
+        section.exhibits += _comparison(group, curves, radii, norm, labelled)
+
+    samples = {
+        name: find_samples(run, data) for name, run in runs.items() if data is not None and run.rows
+    }
+    if samples and not any(samples.values()):
+        raise InputError("--data does not hold the images that were certified, in their order")
+    for name, run in runs.items():
+        found = samples.get(name)
+        classes = run.classifier.spec.class_names or (found and found.images.class_names) or ()
+        if found and found.rows:
+            section.exhibits.append(_gallery(name, run, found, classes))
+        elif found and found.withheld:
+            run.notes += ("no training image is shown, since a watermark's probes are among them",)
+        if not run.rows:
+            run.notes += ("the certificate file was not found, so only a few radii are known",)
+        section.details.append(Details(name, run, _facts(run)))
+        section.records += _records(name, run, classes)
+    return section
+
+
+def _is_labelled(run: Certification) -> bool:
+    return (run.rows[0].label if run.rows else run.certified_accuracy[0].accuracy) is not None
+
+
+def _radii(runs: Sequence[Certification], curves: Sequence[Curve]) -> list[float]:
+    """Those that the runs reported on, or else round ones."""
+    each_runs = [[each.radius for each in run.certified_accuracy] or run.radii for run in runs]
+    radii = {radius for its in each_runs for radius in its or ()}
+    if not all(each_runs) or (len(runs) > 1 and len(radii) > _MOST_RADII):
+        largest = max(curve.radii.max(initial=0) for curve in curves)
+        ticks = MaxNLocator(_MOST_RADII - 1, steps=[1, 2.5, 5, 10]).tick_values(0, largest)
+        radii = {0.0, *(float(f"{tick:.3g}") for tick in ticks if 0 < tick <= largest)}
+    return sorted(radii)
+
+
+def _verdict(name: str, run: Certification, curve: Curve, radii: Sequence[float]) -> Verdict:
+    asked = [each.radius for each in run.certified_accuracy] or run.radii or radii
+    radius = min((each for each in asked if each > 0), default=0.0)
+    share, norm = float(curve.at([radius])[0]), norm_text(run.norm)
+    right = "right and " * _is_labelled(run)
+    headline = (
+        f"{name}: {share_text(share)} of {counted(run.images, 'answer')} are {right}certified at "
+        f"{norm} radius {radius_text(radius)}."
+    )
+    risk = "is exact"
+    if run.alpha:
+        risk = f"has at most a {odds_text(math.log10(run.alpha))} chance of being wrong"
+    text = (
+        "A certified answer stays the same under every change to the image that is smaller than "
+        f"its radius. Each certificate {risk}."
+    )
+    if run.abstained:
+        text += f" The classifier gave no answer for {counted(run.abstained, 'image')}."
+    return Verdict("Certificates" if share else "None certified", "plain", headline, text)
+
+
+def _limits(runs: Sequence[Certification]) -> Iterator[str]:
+    yield (
+        "A certificate is about the smoothed classifier, which takes a vote over noisy copies of "
+        "the image. It is not about the same model used without that noise."
+    )
+    if any(run.classifier.substitute_for for run in runs):
+        yield "A certificate for a substitute says nothing about the model that it learnt from."
+    if any(run.classifier.sha256 is None for run in runs):
+        yield (
+            "A model with no hash was seen only through its answers. Its certificates assume that "
+            "each answer depends on its own image alone, and that the model has not changed since."
+        )
+    yield (
+        "It says nothing about other images, or about larger changes. Cropping, turning or "
+        "relighting a picture is usually a far larger change."
+    )
+    if any(run.alpha for run in runs):
+        yield "The chance of error is for each image: among very many, a few may be wrong."
+    if not all(map(_is_labelled, runs)):
+        yield "Without labels, an answer that is certified may still be the wrong answer."
+
+
+def _comparison(
+    runs: Mapping[str, Certification],
+    curves: Mapping[str, Curve],
+    radii: Sequence[float],
+    norm: float,
+    labelled: bool,
+) -> list[Exhibit]:
+    measure, ball = "certified accuracy" if labelled else "share certified", norm_text(norm)
+    caption = (
+        f"The share of all images whose answer is {'right and ' * labelled}certified at each "
+        "radius. Pixels run from 0 to 1"
+        + (f", and the {ball} radius {_NORMS[norm]}." if norm in _NORMS else ".")
+    )
+    if any(run.radii for run in runs.values()):
+        caption += " A run that was asked for certain radii understates the others."
+    images = {tuple(row.image for row in run.rows) or run.images for run in runs.values()}
+    best = Curve.best_of(list(curves.values())) if len(runs) > 1 and len(images) == 1 else None
+    rows = {f"{at}. {name}": curve for at, (name, curve) in enumerate(curves.items(), 1)}
+    about = "The robust score is the area under a curve: larger is better."
+    if best is not None:
+        rows["Best of the runs"] = best
+        about += " The best of the runs takes the highest at each radius, and is no one classifier."
+    elif len(runs) > 1:
+        about += " These runs are not known to be on the same images, so they are not combined."
+    draw = partial(draw_curves, curves=curves, best=best, norm=ball, measure=measure)
+    return [
+        chart(f"{measure.capitalize()} against {ball} radius", caption, draw, 3),
+        Table(
+            f"{measure.capitalize()} at each {ball} radius",
+            f"{about} All figures are rounded down.",
+            ("Run", *map(radius_text, radii), "Robust score"),
+            [
+                (name, *map(share_text, curve.at(radii)), radius_text(curve.area))
+                for name, curve in rows.items()
+            ],
+            figures=range(1, len(radii) + 2),
+        ),
+    ]
+
+
+def _gallery(name: str, run: Certification, found: Found, classes: Sequence[str]) -> Gallery:
+    samples = [
+        Sample(
+            *pictures(found.images, row, run.norm),
+            title=_class_name(row.prediction, classes) or f"Class {row.prediction}",
+            lines=[
+                f"{norm_text(run.norm)} radius {radius_text(row.radius)}",
+                PurePath(row.file).name if row.file else f"image {row.index}",
+            ],
+        )
+        for row in found.rows
+    ]
+    caption = (
+        "Certified images, from the smallest radius to the largest. Beside each is a copy with a "
+        "random change of up to its radius, to show the size. The certificate covers every such "
+        "change, also the most harmful one."
+    )
+    return Gallery(f"{name}: sample images at their radius", caption, samples)
+
+
+def _class_name(index: int | None, classes: Sequence[str]) -> str | None:
+    return classes[index] if index is not None and 0 <= index < len(classes) else None
+
+
+def _facts(run: Certification) -> Facts:
+    about = run.classifier
+    said = about.spec.model_dump(exclude={"class_names", "input_shape"}, exclude_none=True)
+    clean = run.clean_accuracy
+    return {
+        "Classifier": about.name,
+        "Classifier's SHA-256": about.sha256,
+        "Substitute for": about.substitute_for,
+        "Behind the denoiser": (about.base.sha256 or "no hash") if about.base else None,
+        "Runtime": f"{about.runtime}, {about.precision}",
+        "Input": about.spec.input_shape and shape_text(about.spec.input_shape),
+        "Preprocessing": "; ".join(f"{name.replace('_', ' ')} {said[name]}" for name in said),
+        "Noise": about.noise,
+        "Pixels": about.pixels,
+        "Error rate, α": f"{run.alpha:g} for each image",
+        "Images": f"{run.images:,}, with {counted(run.abstained, 'abstention')}",
+        "Noisy copies": f"{run.draws:,}",
+        "Queries": None if run.queries is None else f"{run.queries:,}",
+        "Accuracy without noise": None if clean is None else share_text(clean),
+        "Bounds": ", ".join(sorted({r.bound for r in run.rows if r.prediction is not None}))
+        or None,
+    }
+
+
+def _records(name: str, run: Certification, classes: Sequence[str]) -> Iterator[dict[str, Cell]]:
+    shared: dict[str, Cell] = {"job": "certify", "run": name, "norm": norm_text(run.norm)}
+    for row in run.rows:
+        yield shared | {
+            "index": row.index,
+            "file": row.file,
+            "label": row.label,
+            "label_name": _class_name(row.label, classes),
+            "prediction": row.prediction,
+            "prediction_name": _class_name(row.prediction, classes),
+            "radius": row.radius,
+            "draws": row.draws,
+        }
+    if not run.rows:
+        yield from (shared | point.model_dump() for point in run.certified_accuracy)

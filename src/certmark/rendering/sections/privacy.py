@@ -1,0 +1,105 @@
+"""A report on `audit_privacy`."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from certmark.attacks.membership import Attack, Audit, Rate
+from certmark.rendering.charts import chart, draw_rates
+from certmark.rendering.numbers import share_text, share_with_interval
+from certmark.rendering.page import Details, Exhibit, Section, Table, Verdict
+from certmark.rendering.results import PrivacyAudit
+from certmark.rendering.sections import distinct
+
+_LIMITS = [
+    "Finding no leak does not prove a model private, or compliant with any law. The figures are "
+    "averages, and an unusual image may be easier to recognise.",
+    "A leak means that an attacker who already has an image can guess whether it was trained on. "
+    "It does not mean that images can be recovered. Training and test images that differ in kind "
+    "look like a leak too.",
+    "Each interval holds with 95% confidence by itself, so among many, one may mislead by chance.",
+]
+
+
+def privacy_section(results: Sequence[PrivacyAudit]) -> Section:
+    section = Section("Do the answers reveal which images were trained on?", limits=_LIMITS)
+    names = distinct(each.name or "Privacy audit" for each in results)
+    for name, result in zip(names, results, strict=True):
+        about = f"{name}: " * (len(results) > 1)
+        models = dict(
+            zip(distinct(each.name for each in result.models), result.models, strict=True)
+        )
+        attacks = [(model, attack) for model, audit in models.items() for attack in audit.attacks]
+        section.verdicts += [_verdict(about, *each) for each in models.items()]
+        section.exhibits += _exhibits(about, attacks)
+        facts = {"Images": f"{result.images:,} that were trained on, and as many others"}
+        for model, audit in models.items():
+            facts[f"Accuracy, {model}"] = (
+                f"{share_text(audit.member_accuracy)} on the first, {share_text(audit.accuracy)} "
+                "on the others" + (f", under {audit.noise}" if audit.noise else "")
+            )
+        section.details.append(Details(name, result, facts))
+        section.records += [
+            {"job": "audit-privacy", "run": name, "model": model, "attack": attack.signal}
+            | {
+                kind + end: value
+                for kind, rate in _rates(attack).items()
+                for end, value in zip(
+                    ("", "_low", "_high"), (rate.value, *rate.interval), strict=True
+                )
+            }
+            for model, attack in attacks
+        ]
+    return section
+
+
+def _verdict(about: str, name: str, audit: Audit) -> Verdict:
+    best = max(audit.attacks, key=lambda attack: attack.success.value)
+    text = (
+        "Asked whether an image was trained on, the best attack was right "
+        f"{_rate(best.success)} of the time. Guessing gives 50%."
+    )
+    telling = [
+        each
+        for each in audit.attacks
+        if each.true_positives.interval[0] > each.false_positives.interval[1]
+    ]
+    if telling:
+        text += (
+            f" A cautious attack picked out {telling[0].true_positives.value:.1%} of the training "
+            f"images, and only {telling[0].false_positives.value:.1%} of the others."
+        )
+    if telling or best.success.interval[0] > 0.5:
+        headline = f"{about}The {name} model reveals something of which images were trained on."
+        return Verdict("Leak found", "alert", headline, text)
+    headline = f"{about}On the {name} model, no attack did clearly better than guessing."
+    return Verdict("No leak found", "plain", headline, text)
+
+
+def _exhibits(about: str, attacks: Sequence[tuple[str, Attack]]) -> list[Exhibit]:
+    rates = [(model, attack.signal, attack.success) for model, attack in attacks]
+    return [
+        chart(
+            f"{about}How often the attacker is right",
+            "Each line is a 95% interval. One that lies wholly to the right of guessing is a leak.",
+            partial(draw_rates, rates=rates),
+            0.8 + 0.42 * len(rates),
+        ),
+        Table(
+            f"{about}Each attack",
+            "Thresholds were chosen on half of the images, and judged on the rest. The last two "
+            "columns are for a cautious attacker, who aims to name only 1% of the other images.",
+            ("Model and attack", "Right guesses", "Training images named", "Others named"),
+            [
+                (f"{model}, {attack.signal}", *map(_rate, _rates(attack).values()))
+                for model, attack in attacks
+            ],
+        ),
+    ]
+
+
+def _rates(attack: Attack) -> dict[str, Rate]:
+    return {name: each for name, each in vars(attack).items() if isinstance(each, Rate)}
+
+
+def _rate(rate: Rate) -> str:
+    return share_with_interval(rate.value, rate.interval)

@@ -1,0 +1,124 @@
+"""A report on `verify`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from certmark.rendering.charts import chart, draw_spread
+from certmark.rendering.numbers import odds_text, p_value_text, score_text
+from certmark.rendering.page import Details, Facts, Section, Verdict
+from certmark.rendering.results import Verification
+from certmark.rendering.sections import distinct, listed
+
+
+def verification_section(results: Sequence[Verification]) -> Section:
+    section = Section("Does the suspect carry the watermark?", limits=[*_limits(results)])
+    names = distinct(each.name or each.suspect or "The suspect" for each in results)
+    for name, result in zip(names, results, strict=True):
+        section.verdicts.append(_verdict(name, result))
+        if result.spread is not None:
+            caption = (
+                "The bars are the agreement that chance alone gives any model made without the "
+                "mark. They are calculated exactly, not sampled from other models. The line is "
+                f"the suspect, at {math.floor(result.spread.suspect * 10) / 10:.1f} standard "
+                "deviations. The picture shows the strongest of the comparisons that were made; "
+                "the p-value allows for all of them."
+            )
+            draw = partial(draw_spread, spread=result.spread, match=result.match)
+            section.exhibits.append(chart(f"{name}, against innocent models", caption, draw, 2.1))
+        section.details.append(Details(name, result, _facts(result)))
+        section.records.append(
+            {"job": "verify", "run": name, "recipients": ", ".join(result.recipients)}
+            | result.model_dump(include={"match", "log10_p", "alpha", "queries", "score"})
+        )
+    return section
+
+
+def _verdict(name: str, result: Verification) -> Verdict:
+    if result.log10_p is None:
+        return Verdict(
+            "No verdict",
+            "plain",
+            f"{name} was tested by a scheme that proves nothing.",
+            f"The {result.score_name} is {score_text(result.score)}. The scheme {result.scheme} "
+            "has no proved error rate, so an innocent model may score as highly.",
+        )
+    chance = f"{odds_text(result.log10_p)} (p ≤ {p_value_text(result.log10_p)})"
+    needed = odds_text(math.log10(result.alpha))
+    if not result.match:
+        return Verdict(
+            "No evidence",
+            "plain",
+            f"{name} shows no evidence of the watermark.",
+            f"The chance that an innocent model agrees with the mark this well is up to {chance}. "
+            f"A match needs {needed} or less.",
+        )
+    headline = f"{name} carries the watermark."
+    if result.recipients:
+        copies = "copy" if len(result.recipients) == 1 else "copies"
+        headline = f"{headline[:-1]} of the {copies} made for {listed(result.recipients)}."
+    text = (
+        "Its answers follow the secret coin tosses that made the mark. The chance that a model "
+        f"made without the mark agrees this well is at most {chance}. A match needs {needed} or "
+        "less."
+    )
+    if result.slots > 1:
+        text += f" That allows for comparing it with {result.slots:,} differently marked copies."
+    return Verdict("Match", "alert", headline, text)
+
+
+def _limits(results: Sequence[Verification]) -> Iterator[str]:
+    matches = [each for each in results if each.match]
+    if matches:
+        yield (
+            "A match does not show who made or leaked the suspect, or that anyone broke a law or a "
+            "licence. A model that was trained on the marked model's answers can match too."
+        )
+        if any(each.recipients for each in matches):
+            yield (
+                "A recipient's name says whose copy the suspect comes from, not who passed it on. "
+                "The owner made that copy, and could have it too."
+            )
+        yield (
+            "It rests on the owner's honesty. An owner who tried many secret keys against someone "
+            "else's model could force a match, and this test cannot tell. Only a claim that was "
+            "registered before marking rules that out."
+        )
+        if any(each.mapping and each.mapping_by == "owner" for each in matches):
+            yield (
+                "The owner chose how the suspect's classes correspond to the marked model's. The "
+                "stated chance holds only if that choice was made without regard to the result."
+            )
+        yield (
+            "The stated chance is not the chance that the suspect is innocent. It is for one test, "
+            "and must be multiplied by the number of suspects, keys or settings that were tried."
+        )
+    if len(matches) < len(results):
+        yield "Without a match, a suspect is not proved innocent: a mark can be worn away."
+
+
+def _facts(result: Verification) -> Facts:
+    mapping = None
+    if result.mapping is not None:
+        pairs = (
+            f"{its}→{'none' if ours is None else ours}" for its, ours in enumerate(result.mapping)
+        )
+        chooser = "the owner" if result.mapping_by == "owner" else "a procedure blind to the coins"
+        mapping = f"{', '.join(pairs)}; chosen by {chooser}"
+    return {
+        "Suspect": result.suspect,
+        "Suspect's SHA-256": result.suspect_sha256,
+        "Key's public hash": result.key_id,
+        "Scheme": f"{result.scheme}, with {result.coins:,} coins"
+        if result.coins
+        else result.scheme,
+        "Marked copies": f"{result.slots:,}" if result.slots > 1 else None,
+        "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
+        "Threshold, α": f"{result.alpha:g}",
+        "Score": f"{score_text(result.score)} ({result.score_name})",
+        "Queries": f"{result.queries:,}"
+        + ", stopping once the evidence sufficed" * result.stopped_early
+        + ", from the key's reserve" * result.reserve,
+        "Answers used": "labels and scores" if result.used_scores else "labels alone",
+        "Suspect's classes": mapping,
+    }
