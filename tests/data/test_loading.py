@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from data_files import idx_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,14 +18,6 @@ from certmark.data.request import Request
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 5, 4, 3), dtype=np.uint8)
 NCHW = PIXELS.transpose(0, 3, 1, 2) / np.float32(255)
 LABELS = np.array([0, 0, 1, 1, 2, 2])
-
-
-def idx_bytes(array):
-    return (
-        bytes([0, 0, 8, array.ndim])
-        + np.array(array.shape, ">u4").tobytes()
-        + array.astype("u1").tobytes()
-    )
 
 
 def save(path, pixels):

@@ -1,8 +1,6 @@
-"""Images from arrays, tensors, PyTorch data sets and `.npz` files."""
+"""Images from arrays, tensors and PyTorch data sets."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,10 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset
 
 from certmark.data.images import Images, Shape, shape_text
-from certmark.data.labels import class_numbers, number_names
-from certmark.data.request import Request, Splits, split_named
-from certmark.errors import InputError, one_line, reading
+from certmark.data.labels import labelled_images
+from certmark.data.limits import check_pixels
+from certmark.data.request import Request
+from certmark.errors import InputError, one_line
 from certmark.noise.grid import grid_levels
 
 _CHANNELS = 1, 3
@@ -23,15 +22,10 @@ def from_arrays(
     images: Any, labels: Any, request: Request, where: str, names: Sequence[str] | None = None
 ) -> Images:
     pixels = _as_pixels(_as_nchw(_as_array(images, where), request.shape, where), where)
-    class_names = None if names is None else tuple(names)
+    check_pixels(f"each image of {where}", pixels.shape[3], pixels.shape[2])
     if labels is None or not request.labels:
-        return Images.of(pixels, None, class_names)
-    given = _as_array(labels, where)
-    if given.dtype.kind in "US":
-        texts = given.astype(str).reshape(-1).tolist()
-        numbers, class_names = number_names(texts, request.class_names or class_names, where)
-        given = np.array([numbers[text] for text in texts])
-    return Images.of(pixels, class_numbers(given, len(pixels), where), class_names)
+        return Images.of(pixels, None, None if names is None else tuple(names))
+    return labelled_images(pixels, _as_array(labels, where), names, request, where)
 
 
 def from_dataset(dataset: Dataset[Any], request: Request) -> Images:
@@ -48,34 +42,6 @@ def from_dataset(dataset: Dataset[Any], request: Request) -> Images:
         images.append(_as_array(image, "the Dataset"))
         labels.extend(_as_array(label, "the Dataset") for label in rest[:1])
     return from_arrays(images, labels or None, request, "the Dataset")
-
-
-def open_npz(path: Path, request: Request) -> Splits:
-    with reading(path, "an .npz file"), np.load(path) as file:
-        entries = {name.lower(): name for name in file.files}
-    suffixes = {split_named(name[2:]): name[1:] for name in entries if name.startswith("x_")}
-    splits = {split: suffix for split, suffix in suffixes.items() if split}
-    if "x" in entries:
-        splits["train" if splits and "train" not in splits else "all"] = ""
-    if not splits:
-        raise InputError(f"{path} has no x, x_train or x_test array; it has {', '.join(entries)}")
-    return {split: partial(_read_npz, path, entries, end, request) for split, end in splits.items()}
-
-
-def _read_npz(path: Path, entries: Mapping[str, str], suffix: str, request: Request) -> Images:
-    with reading(path, "an .npz file"), np.load(path) as file:
-        images = file[entries["x" + suffix]]
-        labels = file[entries["y" + suffix]] if request.labels and "y" + suffix in entries else None
-        names = None
-        if "class_names" in entries:
-            names = file[entries["class_names"]].astype(str).reshape(-1).tolist()
-        elif labels is not None and labels.dtype.kind in "US":
-            # From all the splits, so that a class missing from one does not renumber the rest.
-            every = [
-                file[name].astype(str).ravel() for key, name in entries.items() if key[0] == "y"
-            ]
-            names = number_names(np.concatenate(every).tolist(), None, str(path))[1]
-    return from_arrays(images, labels, request, f"x{suffix} in {path}", names)
 
 
 def _as_array(values: Any, where: str) -> NDArray[Any]:

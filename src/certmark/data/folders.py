@@ -1,72 +1,107 @@
 """Folders of pictures: flat, by class, or by split and then by class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from certmark.data.archives import Entry, opened
 from certmark.data.images import Images
-from certmark.data.labels import number_names
-from certmark.data.pictures import SUFFIXES, PictureFiles, common_shape
+from certmark.data.labels import name_key, number_names
+from certmark.data.listing import files_under, subfolders, visible
+from certmark.data.pictures import Files, Pictures, is_picture
 from certmark.data.request import Request, Splits, split_named
 from certmark.errors import InputError
 
+# Tiny ImageNet keeps its val and test pictures in this folder, and lists the classes of the former.
+_NO_CLASS = "images"
+_ANNOTATIONS = "val_annotations.txt"
 
-def open_folder(folder: Path, request: Request) -> Splits:
-    parts = _subfolders(folder)
+
+def pictures_under(folder: Entry) -> Iterator[Entry]:
+    return filter(is_picture, files_under(folder))
+
+
+def open_folder(folder: Entry, request: Request) -> Splits:
+    splits = _split_folders(folder) or {"all": folder}
+    related = list(splits.values())
+    named = folder.resolve() if isinstance(folder, Path) and folder.name in ("", "..") else folder
+    if split_named(named.name):
+        related += [part for part in subfolders(named.parent) if split_named(part.name)]
+    return {split: partial(_read, part, related, request) for split, part in splits.items()}
+
+
+def open_picture(path: Entry, request: Request) -> Splits:
+    return {"all": lambda: Images.of(Pictures(Files([path]), request.shape))}
+
+
+def _split_folders(folder: Entry) -> dict[str, Entry]:
+    parts = subfolders(folder)
     splits = {split: part for part in parts if (split := split_named(part.name))}
-    if splits and len(splits) < len(parts):
-        stray = next(part for part in parts if part not in splits.values())
-        raise InputError(
-            f"{folder} has both split folders and {stray.name!r}; name the folder to read"
-        )
-    splits = splits or {"all": folder}
-    # From all the splits, so that a class missing from one does not renumber the rest.
-    siblings = _subfolders(folder.parent) if split_named(folder.name) else []
-    related = [*splits.values(), *(part for part in siblings if split_named(part.name))]
-    names = [each.name for part in related for each in _subfolders(part)]
-    return {split: partial(_read, part, names, request) for split, part in splits.items()}
+    for part in parts if splits else ():
+        if part not in splits.values() and any(pictures_under(part)):
+            raise InputError(
+                f"{folder} has both split folders and {part.name!r}; name the folder to read"
+            )
+    return splits
 
 
-def open_picture(path: Path, request: Request) -> Splits:
-    return {"all": partial(_unlabelled, [path], request)}
-
-
-def _read(folder: Path, all_names: Sequence[str], request: Request) -> Images:
-    if not request.labels and (files := _pictures(folder)):
-        return _unlabelled(files, request)
-    classes = [(part.name, _pictures(part)) for part in _subfolders(folder)]
-    loose = [path for path in _visible(folder) if _is_picture(path)]
-    if not any(files for _, files in classes):
-        if not loose:
+def _read(folder: Entry, related: Sequence[Entry], request: Request) -> Images:
+    classes = _classes(folder) if request.labels else {}
+    if not any(classes.values()):
+        if not (files := list(pictures_under(folder))):
             raise InputError(f"{folder} holds no images")
-        return _unlabelled(loose, request)
-    if loose:
-        raise InputError(f"{loose[0]} lies beside the class folders, so it has no class")
-    numbers, class_names = number_names(all_names, request.class_names, str(folder))
-    classes.sort(key=lambda entry: numbers[entry[0]])
-    files = [path for _, paths in classes for path in paths]
-    labels = np.array([numbers[name] for name, paths in classes for _ in paths], np.int64)
-    return Images.of(_unlabelled(files, request).pixels, labels, class_names)
+        return Images.of(Pictures(Files(files), request.shape))
+    if loose := next(filter(is_picture, visible(folder)), None):
+        raise InputError(f"{loose} lies beside the class folders, so it has no class")
+    # From all the splits, so that a class missing from one does not renumber the rest.
+    spelling = _one_spelling([*map(_class_names, related)])
+    numbers, class_names = number_names(spelling.values(), request.class_names, str(folder))
+    numbered = sorted((numbers[spelling[name]], name) for name in classes)
+    files = [file for _, name in numbered for file in classes[name]]
+    labels = np.array([number for number, name in numbered for _ in classes[name]], np.int64)
+    return Images.of(Pictures(Files(files), request.shape), labels, class_names)
 
 
-def _unlabelled(files: Sequence[Path], request: Request) -> Images:
-    return Images.of(PictureFiles(files, request.shape or common_shape(files)))
+def _one_spelling(splits: Sequence[Sequence[str]]) -> dict[str, str]:
+    """`train/Cat` and `test/cat` are one class, unless some split tells such names apart."""
+    names = [name for split in splits for name in split]
+    if any(len({*map(name_key, split)}) < len(split) for split in splits):
+        return {name: name for name in names}
+    fullest_last = sorted(splits, key=len)
+    chosen = {name_key(name): name for split in fullest_last for name in split}
+    return {name: chosen[name_key(name)] for name in names}
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+def _class_folders(folder: Entry) -> list[Entry]:
+    parts = subfolders(folder)
+    if len(parts) == 1 or (folder / _ANNOTATIONS).is_file():
+        return [part for part in parts if part.name != _NO_CLASS]
+    return parts
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
+def _class_names(folder: Entry) -> list[str]:
+    return [*{*(part.name for part in _class_folders(folder)), *_annotated(folder)}]
 
 
-def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.is_dir()
+def _classes(folder: Entry) -> dict[str, list[Entry]]:
+    classes = {part.name: list(pictures_under(part)) for part in _class_folders(folder)}
+    for name, files in _annotated(folder).items():
+        classes.setdefault(name, []).extend(files)
+    return classes
 
 
-def _pictures(folder: Path) -> list[Path]:
-    files = [path for path in _visible(folder) if _is_picture(path)]
-    return files + [path for part in _subfolders(folder) for path in _pictures(part)]
+def _annotated(folder: Entry) -> dict[str, list[Entry]]:
+    """The pictures of Tiny ImageNet's val split, by class."""
+    if not ((folder / _ANNOTATIONS).is_file() and (folder / _NO_CLASS).is_dir()):
+        return {}
+    with opened(folder / _ANNOTATIONS, "lines of a file name and a class") as file:
+        lines = [line.split() for line in file.read().decode("utf-8-sig").splitlines()]
+    names = {line[0]: line[1] for line in lines if len(line) > 1}
+    classes: dict[str, list[Entry]] = {}
+    for picture in pictures_under(folder / _NO_CLASS):
+        if picture.name not in names:
+            raise InputError(f"{picture} has no class in {folder / _ANNOTATIONS}")
+        classes.setdefault(names[picture.name], []).append(picture)
+    return classes

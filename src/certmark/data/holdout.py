@@ -34,12 +34,13 @@ class Division:
 
 
 def divide(source: DataSource, split: str | None) -> Division:
-    """The training split and the held-out one. If there is none, a part of the training split."""
+    """The training split and a held-out one with labels, or else a part of the training split."""
     train = source.load(split, FOR_TRAINING).cached()
     for name in ("test", "val"):
         if name in source.splits and name != train.split:
             held_out = source.fitted_to(train).load(name, ())
-            return Division(train, held_out, f"the {name} split", train)
+            if held_out.labels is not None or train.labels is None:
+                return Division(train, held_out, f"the {name} split", train)
     held_out, rest = every_nth(train, 10)
     description = "every tenth image of each class, held back from training"
     return Division(rest, held_out, description, train)

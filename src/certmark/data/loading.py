@@ -1,7 +1,8 @@
 """Opening DATA in any of its forms, and picking a split."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from certmark.data.arrays import from_arrays, from_dataset, open_npz
-from certmark.data.folders import open_folder, open_picture
-from certmark.data.idx import is_idx_images, open_idx
+from certmark.data.archives import locate
+from certmark.data.arrays import from_arrays, from_dataset
+from certmark.data.formats import open_files, open_path
 from certmark.data.images import Images, shape_text
-from certmark.data.pictures import SUFFIXES, Resized
+from certmark.data.pictures import Resized
 from certmark.data.request import Request, Splits, split_named
-from certmark.errors import InputError, reading
+from certmark.data.standard import fetch, standard_name
+from certmark.errors import InputError, one_line
 from certmark.files import PathLike
+from certmark.progress import log
 
 Array: TypeAlias = NDArray[Any] | torch.Tensor
 OneSplit: TypeAlias = Images | Array | tuple[Array, Array | Sequence[Any]] | Dataset[Any]
@@ -37,17 +40,29 @@ class DataSource:
     path: Path | None
 
     def load(self, split: str | None, preferred: Sequence[str]) -> Images:
-        """The split that the user named, or else the first of `preferred` that there is."""
-        if split is None:
-            lone = list(self.splits) if len(self.splits) == 1 else []
-            name = next((name for name in [*preferred, *lone] if name in self.splits), preferred[0])
-        else:
-            name = split_named(split) or split
+        """The split that the user named, or else the first of `preferred` that there is.
+
+        Many sets keep their test labels secret, and then a labelled val split is the better choice.
+        """
+        if split is not None:
+            return self._load(split_named(split) or split)
+        names = [name for name in preferred if name in self.splits]
+        lone = list(self.splits) if len(self.splits) == 1 else []
+        images = self._load((names or lone or preferred)[0])
+        if names[:2] == ["test", "val"] and self.request.labels and images.labels is None:
+            val = self._load("val")
+            if val.labels is not None:
+                log.info("Using the val split, because the test split has no labels")
+                return val
+        return images
+
+    def _load(self, name: str) -> Images:
         if name not in self.splits:
             raise InputError(
                 f"{self.path or 'the data'} has no {name!r} split; it has {', '.join(self.splits)}"
             )
-        images = self.splits[name]()
+        with _naming_unreadable(self.path):
+            images = self.splits[name]()
         split = images.split if name == "all" else name
         return self._fit(replace(images, split=split, source=self.path or images.source))
 
@@ -72,7 +87,7 @@ class DataSource:
 def open_data(data: DataLike, request: Request) -> DataSource:
     if isinstance(data, str | os.PathLike):
         path = Path(data)
-        with reading(path, "images"):
+        with _naming_unreadable(path):
             return DataSource(_open_path(path, request), request, path)
     parts = data if isinstance(data, Mapping) else {"all": data}
     splits: Splits = {
@@ -88,16 +103,22 @@ def load_data(data: DataLike, split: str | None = None) -> Images:
 
 
 def _open_path(path: Path, request: Request) -> Splits:
-    if path.is_dir():
-        idx_files = [file for file in path.iterdir() if is_idx_images(file)]
-        return open_idx(idx_files, request) if idx_files else open_folder(path, request)
-    if path.suffix.lower() == ".npz":
-        return open_npz(path, request)
-    if is_idx_images(path):
-        return open_idx([path], request)
-    if path.suffix.lower() in SUFFIXES:
-        return open_picture(path, request)
-    raise InputError(f"{path} is not an .npz file, an IDX images file, a picture or a folder")
+    if not os.path.lexists(path) and (name := standard_name(str(path))):
+        files = fetch(name)
+        return open_files(files, request) or open_path(files[0], request)
+    return open_path(locate(path), request)
+
+
+@contextmanager
+def _naming_unreadable(path: Path | None) -> Iterator[None]:
+    """For folders that cannot be listed. Each reader names the files that it cannot read."""
+    try:
+        yield
+    except OSError as error:
+        if path is None:
+            raise
+        reason = error.strerror or one_line(error)
+        raise InputError(f"cannot read {error.filename or path}: {reason}") from error
 
 
 def _in_memory(data: OneSplit, request: Request) -> Images:

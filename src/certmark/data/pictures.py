@@ -1,51 +1,39 @@
-"""Picture files, read when they are asked for, and resizing."""
+"""Encoded pictures, read when they are asked for, and resizing."""
 
 import io
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from certmark.data.archives import Entry, opened
 from certmark.data.images import Images, Indices, Shape, to_levels
 from certmark.data.limits import MOST_PIXELS, check_pixels
-from certmark.errors import CertmarkError, InputError, one_line, reading
+from certmark.errors import CertmarkError, InputError, one_line
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm",
+    ".ppm", ".tif", ".tiff", ".webp",
+    ".heic", ".heif", ".jp2", ".jxl",  # cannot be read, but must not be passed over in silence
+}  # fmt: skip
 # Pillow's EPS reader starts Ghostscript, and goes by content, not by suffix.
-_FORMATS = ["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]
+_FORMATS = [
+    name
+    for name in ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+    if name in Image.registered_extensions().values()
+]
+
+# Pillow warns at half of our limit, and a filter around each call would not be safe in threads.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def _upright_shape(path: Path) -> Shape:
-    with reading(path, "an image"), Image.open(path, formats=_FORMATS) as picture:
-        width, height = ImageOps.exif_transpose(picture).size
-        return (
-            1 if Image.getmodebase(picture.mode) == "L" and picture.mode != "P" else 3,
-            height,
-            width,
-        )
-
-
-def common_shape(files: Sequence[Path]) -> Shape:
-    """The size that all the files have. They are grey only if every one of them is."""
-    channels, *size = _upright_shape(files[0])
-    for path in files[1:]:
-        other_channels, *other_size = _upright_shape(path)
-        if other_size != size:
-            raise InputError(
-                f"{files[0]} and {path} differ in size; give the size to use as --input-shape C,H,W"
-            )
-        channels = max(channels, other_channels)
-    return channels, size[0], size[1]
-
-
-def _resize(picture: Image.Image, shape: Shape) -> NDArray[np.uint8]:
-    resized = picture.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+def is_picture(file: Entry) -> bool:
+    return file.suffix.lower() in SUFFIXES and not file.is_dir()
 
 
 @contextmanager
@@ -69,6 +57,22 @@ def _upright(file: IO[bytes], name: str, most_pixels: int) -> Iterator[Image.Ima
         raise InputError(f"{name} is truncated or damaged: {one_line(error)}") from error
 
 
+def _eight_bit(picture: Image.Image, name: str) -> Image.Image:
+    if picture.mode == "F":
+        raise InputError(f"{name} has floating-point pixels; save it with 8 or 16 bits")
+    if not picture.mode.startswith("I"):
+        return picture
+    shares = np.asarray(picture, np.float32) / np.float32(65535)  # converting would clip them
+    if shares.min() < 0 or shares.max() > 1:
+        raise InputError(f"{name} has pixels outside 0 to 65,535; save it with 8 or 16 bits")
+    return Image.fromarray(to_levels(shares))
+
+
+def _resize(picture: Image.Image, shape: Shape) -> NDArray[np.uint8]:
+    resized = picture.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+
+
 def decode_picture(
     content: bytes | IO[bytes],
     shape: Shape,
@@ -81,37 +85,71 @@ def decode_picture(
         raise InputError(f"picture files have 1 or 3 channels, not {shape[0]}")
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     with _upright(file, name, most_pixels) as picture:
-        if picture.mode == "F":
-            raise InputError(f"{name} has floating-point pixels; save it with 8 or 16 bits")
-        if picture.mode.startswith("I"):  # converting would clip 16 bits, not scale them
-            picture = Image.fromarray(
-                to_levels(np.asarray(picture, np.float32) / np.float32(65535))
-            )
-        return _resize(picture.convert("L" if shape[0] == 1 else "RGB"), shape)
+        picture.info.pop("transparency", None)  # it is dropped anyway, and Pillow would warn
+        return _resize(_eight_bit(picture, name).convert("L" if shape[0] == 1 else "RGB"), shape)
 
 
-def read_picture(path: Path, shape: Shape) -> NDArray[np.uint8]:
-    with reading(path, "an image"), path.open("rb") as file:
-        return decode_picture(file, shape, str(path))
+class Encoded(Protocol):
+    """Where some encoded pictures are kept."""
+
+    def __len__(self) -> int: ...
+
+    def name(self, row: int) -> str: ...
+
+    def open(self, row: int) -> AbstractContextManager[IO[bytes]]: ...
 
 
 @dataclass(frozen=True)
-class PictureFiles:
-    files: Sequence[Path]
-    image_shape: Shape
+class Files:
+    files: Sequence[Entry]
 
-    def __post_init__(self) -> None:
-        if self.image_shape[0] not in (1, 3):
-            raise InputError(f"picture files have 1 or 3 channels, not {self.image_shape[0]}")
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def name(self, row: int) -> str:
+        return str(self.files[row])
+
+    def open(self, row: int) -> AbstractContextManager[IO[bytes]]:
+        return opened(self.files[row], "an image")
+
+
+def _stored_shape(encoded: Encoded, row: int) -> Shape:
+    with encoded.open(row) as file, _upright(file, encoded.name(row), MOST_PIXELS) as picture:
+        grey = Image.getmodebase(picture.mode) == "L" and picture.mode not in ("P", "PA")
+        return 1 if grey else 3, picture.height, picture.width
+
+
+def _common_shape(encoded: Encoded) -> Shape:
+    """The size that all the pictures have. They are grey only if every one of them is."""
+    channels, *size = _stored_shape(encoded, 0)
+    for row in range(1, len(encoded)):
+        other_channels, *other_size = _stored_shape(encoded, row)
+        if other_size != size:
+            raise InputError(
+                f"{encoded.name(0)} and {encoded.name(row)} differ in size; "
+                "give the size to use as --input-shape C,H,W"
+            )
+        channels = max(channels, other_channels)
+    return channels, size[0], size[1]
+
+
+class Pictures:
+    """Pixels that are decoded at each reading. Without a `shape`, they must all be of one size."""
+
+    def __init__(self, encoded: Encoded, shape: Shape | None) -> None:
+        self.encoded, self.image_shape = encoded, shape or _common_shape(encoded)
+        self.files = encoded.files if isinstance(encoded, Files) else None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.files), *self.image_shape
+        return len(self.encoded), *self.image_shape
 
     def __getitem__(self, rows: Indices) -> NDArray[np.uint8]:
         pixels = np.empty((len(rows), *self.image_shape), np.uint8)
-        for place, row in enumerate(rows):
-            pixels[place] = read_picture(self.files[row], self.image_shape)
+        for place in np.argsort(rows):  # in order, as a Parquet file is quickest to read
+            row = int(rows[place])
+            with self.encoded.open(row) as file:
+                pixels[place] = decode_picture(file, self.image_shape, self.encoded.name(row))
         return pixels
 
 
@@ -134,6 +172,7 @@ class Resized:
 
 def were_converted(images: Images) -> bool:
     """Whether any of the images was stored at another size, or with other channels."""
-    return isinstance(images.pixels, Resized) or any(
-        _upright_shape(Path(file)) != images.shape for file in images.files or ()
-    )
+    if isinstance(images.pixels, Pictures):
+        encoded = images.pixels.encoded
+        return any(_stored_shape(encoded, row) != images.shape for row in images.rows.tolist())
+    return isinstance(images.pixels, Resized)

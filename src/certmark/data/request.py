@@ -1,5 +1,6 @@
 """What a reader is told about the model that the images are for."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,6 +19,11 @@ _SPLIT_NAMES = {
 def split_named(name: str) -> str | None:
     """`train`, `val` or `test`, if `name` is a way to write one of them."""
     return _SPLIT_NAMES.get(name.lower())
+
+
+def split_within(name: str) -> str | None:
+    """The split that a file's name mentions, as in `mnist-test.parquet`."""
+    return next(filter(None, map(split_named, reversed(re.split(r"[-_. ]", name)))), None)
 
 
 @dataclass(frozen=True)

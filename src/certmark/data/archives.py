@@ -1,0 +1,187 @@
+"""Zip and tar archives, walked as folders are. No file is ever written under a name from one."""
+
+import io
+import tarfile
+import tempfile
+import threading
+import weakref
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path, PurePosixPath
+from typing import IO, TypeAlias, cast
+
+from certmark.data.limits import check_entries, check_unpacked
+from certmark.errors import InputError, RunError, reading
+from certmark.progress import log
+
+_SUFFIXES = ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
+
+Read: TypeAlias = Callable[[], bytes]
+
+
+class Member:
+    """A file or folder in an archive, with the part of `Path` that the readers use."""
+
+    def __init__(self, name: str, parent: "Member | Path", read: Read | None = None) -> None:
+        self.name, self.parent, self.read = name, parent, read
+        self.children: dict[str, Member] = {}
+
+    def __str__(self) -> str:
+        return str(Path(str(self.parent), self.name))
+
+    def __truediv__(self, relative: str) -> "Member":
+        found = self
+        for name in PurePosixPath(relative).parts:
+            if name == ".." and isinstance(found.parent, Member):
+                found = found.parent
+            else:
+                found = found.children.get(name) or Member(name, found)
+        return found
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self) -> bool:
+        return self.read is not None
+
+    def is_dir(self) -> bool:
+        placed = isinstance(self.parent, Path) or self.parent.children.get(self.name) is self
+        return placed and self.read is None
+
+    def iterdir(self) -> Iterator["Member"]:
+        return iter(self.children.values())
+
+    def add(self, relative: str, read: Read | None) -> None:
+        member = self
+        for name in relative.replace("\\", "/").split("/"):
+            if name not in ("", "."):
+                member = member.children.setdefault(name, Member(name, member))
+        if member is not self:
+            member.read = read
+
+
+Entry: TypeAlias = Path | Member
+"""A file or folder, on disk or in an archive."""
+
+
+@contextmanager
+def opened(file: Entry, what: str) -> Iterator[IO[bytes]]:
+    """The file's bytes. Whatever goes wrong in reading them becomes an error that names it."""
+    with reading(cast(Path, file), what):
+        if isinstance(file, Path):
+            with file.open("rb") as stream:
+                yield stream
+        elif file.read is None:
+            raise InputError(f"{file} is a folder, not {what}")
+        else:
+            yield io.BytesIO(file.read())
+
+
+def packed_size(file: Entry) -> int:
+    """The bytes on disk that `file` comes from: those of its archive, if it is in one."""
+    while isinstance(file, Member):
+        if isinstance(file.parent, Path):
+            return (file.parent / file.name).stat().st_size
+        file = file.parent
+    return file.stat().st_size
+
+
+def is_archive(file: Entry) -> bool:
+    return file.name.lower().endswith(_SUFFIXES) and file.is_file()
+
+
+def open_archive(path: Entry) -> Member:
+    if isinstance(path, Member):
+        raise InputError(f"{path} is an archive inside an archive; unpack the outer one")
+    root = Member(path.name, path.parent)
+    with reading(path, "an archive"):
+        (_add_zip if path.suffix.lower() == ".zip" else _add_tar)(path, root)
+    return root
+
+
+def locate(path: Path) -> Entry:
+    """`path`, which may lead into an archive: `photos.zip/labels.csv`."""
+    archive = next((each for each in path.parents if is_archive(each)), None)
+    return open_archive(archive) / path.relative_to(archive).as_posix() if archive else path
+
+
+def _add_zip(path: Path, root: Member) -> None:
+    archive = zipfile.ZipFile(path)
+    weakref.finalize(root, archive.close)
+    members = archive.infolist()
+    check_entries(path, len(members))
+    check_unpacked(path, sum(each.file_size for each in members), packed_size(path))
+
+    @lru_cache(maxsize=1)  # a Parquet file is opened again for each row group
+    def read(member: zipfile.ZipInfo) -> bytes:
+        with archive.open(member) as file:
+            return file.read(member.file_size)  # with no size, it unpacks all before it checks
+
+    for member in members:
+        if member.flag_bits & 1:
+            raise InputError(f"{path} is encrypted; unpack it with its password")
+        root.add(_zip_name(member), None if member.is_dir() else partial(read, member))
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 names without the flag that says so."""
+    try:
+        return member.filename.encode("cp437").decode()
+    except UnicodeError:
+        return member.filename
+
+
+def _add_tar(path: Path, root: Member) -> None:
+    """A tar cannot be read out of order, so its files go into one nameless temporary file."""
+    store = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the archive's tree)
+    weakref.finalize(root, store.close)
+    lock, packed, unpacked = threading.Lock(), packed_size(path), 0
+
+    @lru_cache(maxsize=1)
+    def read(start: int, size: int) -> bytes:
+        with lock:
+            store.seek(start)
+            return store.read(size)
+
+    if packed > 2**29:
+        log.info("Unpacking %s", path)
+    with tarfile.open(path) as archive:
+        for count, member in enumerate(archive, 1):
+            check_entries(path, count)
+            check_unpacked(path, unpacked := unpacked + member.size, packed)
+            if member.isdir():
+                root.add(member.name, None)
+            elif member.isreg():
+                root.add(member.name, partial(read, store.tell(), member.size))
+                _append(cast(IO[bytes], archive.extractfile(member)), store, path)
+            elif member.islnk() and (original := root / member.linkname).is_file():
+                root.add(member.name, original.read)
+            else:
+                root.add(member.name, partial(_refuse_link, f"{path}/{member.name}"))
+        # tarfile takes a cut or damaged header for the end. A true end is a block of zeros.
+        assert archive.fileobj is not None
+        archive.fileobj.seek(archive.offset)
+        ending = archive.fileobj.read(2**20)  # to the end, where a compressed file's checksum is
+        if not ending.startswith(bytes(tarfile.BLOCKSIZE)):
+            raise InputError(f"{path} is truncated or damaged: it has no proper end")
+
+
+def _append(source: IO[bytes], store: IO[bytes], archive: Path) -> None:
+    while block := source.read(2**20):
+        try:
+            store.write(block)
+        except OSError as error:
+            raise RunError(
+                f"cannot unpack {archive} in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR to a folder with more room"
+            ) from error
+
+
+def _refuse_link(name: str) -> bytes:
+    raise InputError(f"{name} is a link or a device; pack the files themselves (tar -h)")
