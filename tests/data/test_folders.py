@@ -9,6 +9,7 @@ from data_files import LABELS, PETS, PHOTOS, class_folders, encoded, holds, pixe
 from PIL import Image
 
 from certmark import InputError
+from certmark.data.framing import Framing
 from certmark.data.pictures import decode_picture, were_converted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -57,6 +58,23 @@ def test_exif_rotation_is_undone(kind, orientation, turns, tmp_path):
     exif[0x0112] = orientation
     write(tmp_path / f"a.{kind}", encoded(np.rot90(upright, turns), kind, exif=exif))
     assert np.abs(pixels_of(read(tmp_path))[0, ..., 0].astype(int) - upright).max() <= 2
+
+
+def test_pictures_and_resized_arrays_are_framed_as_the_model_asks(tmp_path):
+    request = {"shape": (3, 16, 16), "resize": True, "framing": Framing(crop=0.5)}
+    for data in class_folders(tmp_path), (PHOTOS, LABELS):
+        assert holds(read(data, **request), PHOTOS[:, 8:24, 8:24], LABELS)
+    request["shape"] = 3, 32, 32
+    assert were_converted(read(tmp_path, **request))
+    assert holds(read(PHOTOS, **request), PHOTOS, None)
+
+
+def test_a_class_may_go_by_one_of_its_names_but_not_by_one_that_two_share(tmp_path):
+    images = read(class_folders(tmp_path), class_names=("cat, true cat", "emmet, ant", "bée"))
+    assert images.labels.tolist() == LABELS
+    assert np.array_equal(pixels_of(images), PHOTOS[[4, 5, 0, 1, 2, 3]])
+    with pytest.raises(InputError, match="'cat' could be the model's class 0 or 3"):
+        read(tmp_path, class_names=("cat", "ant", "bée", "cat"))
 
 
 def test_litter_is_neither_an_image_nor_a_class(tmp_path):

@@ -164,6 +164,7 @@ def test_parquet_faults_are_named(tmp_path, monkeypatch):
     ("known", "labels"),
     [
         (("Cat", "ant", "dog", "bée"), [1, 1, 3, 3, 0, 0]),
+        (("cat, true cat", "ant", "dog", "bée"), [1, 1, 3, 3, 0, 0]),
         (("ant", "wasp", "cat"), LABELS),
         (("LABEL_0", "LABEL_1", "LABEL_2"), LABELS),
     ],

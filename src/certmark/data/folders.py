@@ -33,7 +33,7 @@ def open_folder(folder: Entry, request: Request) -> Splits:
 
 
 def open_picture(path: Entry, request: Request) -> Splits:
-    return {"all": lambda: Images.of(Pictures(Files([path]), request.shape))}
+    return {"all": lambda: Images.of(Pictures(Files([path]), request.shape, request.framing))}
 
 
 def _split_folders(folder: Entry) -> dict[str, Entry]:
@@ -52,7 +52,7 @@ def _read(folder: Entry, related: Sequence[Entry], request: Request) -> Images:
     if not any(classes.values()):
         if not (files := list(pictures_under(folder))):
             raise InputError(f"{folder} holds no images")
-        return Images.of(Pictures(Files(files), request.shape))
+        return Images.of(Pictures(Files(files), request.shape, request.framing))
     if loose := next(filter(is_picture, visible(folder)), None):
         raise InputError(f"{loose} lies beside the class folders, so it has no class")
     # From all the splits, so that a class missing from one does not renumber the rest.
@@ -61,7 +61,7 @@ def _read(folder: Entry, related: Sequence[Entry], request: Request) -> Images:
     numbered = sorted((numbers[spelling[name]], name) for name in classes)
     files = [file for _, name in numbered for file in classes[name]]
     labels = np.array([number for number, name in numbered for _ in classes[name]], np.int64)
-    return Images.of(Pictures(Files(files), request.shape), labels, class_names)
+    return Images.of(Pictures(Files(files), request.shape, request.framing), labels, class_names)
 
 
 def _one_spelling(splits: Sequence[Sequence[str]]) -> dict[str, str]:

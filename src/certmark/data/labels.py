@@ -1,6 +1,7 @@
 """From labels as users write them to class numbers."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Images, Indices, Pixels
 from certmark.data.request import Request
+from certmark.data.synonyms import places_by_other_names
 from certmark.errors import InputError
 
 MOST_CLASSES = 100_000
@@ -30,10 +32,20 @@ def name_key(name: str) -> str:
 
 
 def _places(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
-    """Where each name is in `known`, or -1. The exact spelling wins: "A" and "a" may both exist."""
-    loose = {name_key(name): place for place, name in enumerate(known)}
-    exact = {_composed(name): place for place, name in enumerate(known)}
+    """The one place of each name in `known`, or -1. The exact spelling wins: "A" is not "a"."""
+    counts = Counter(map(_composed, known))
+    single = [(place, name) for place, name in enumerate(known) if counts[_composed(name)] == 1]
+    loose = {name_key(name): place for place, name in single}
+    exact = {_composed(name): place for place, name in single}
     return {name: exact.get(_composed(name), loose.get(name_key(name), -1)) for name in names}
+
+
+def _places_or_synonyms(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
+    places = _places(names, known)
+    unknown = [name for name, place in places.items() if place < 0]
+    if all(name.isdecimal() for name in unknown):
+        return places
+    return places | places_by_other_names(unknown, known)
 
 
 def labelled_images(
@@ -61,7 +73,7 @@ def _in_models_order(
     labels: Indices, names: tuple[str, ...], known: tuple[str, ...], where: str
 ) -> tuple[Indices, tuple[str, ...]]:
     """Names decide where the model has them all. Else the numbers stand, unless a name objects."""
-    places = _places(names, known)
+    places = (_places if len(names) == len(known) else _places_or_synonyms)(names, known)
     moved = [
         name
         for place, name in enumerate(names)
@@ -91,7 +103,7 @@ def number_names(
     found = sorted(set(names))
     numbered = all(name.isdecimal() for name in found)
     if known is not None:
-        numbers = _places(found, known)
+        numbers = _places_or_synonyms(found, known)
         unknown = [name for name in found if numbers[name] < 0]
         if not unknown:
             return numbers, tuple(known)

@@ -81,7 +81,8 @@ class DataSource:
                 f"wrong shape: the images in {images.name} are {shape_text(images.shape)}, "
                 f"and the model takes {shape_text(wanted)}{hint}"
             )
-        return replace(images, pixels=Resized(images, wanted), rows=np.arange(len(images)))
+        resized = Resized(images, wanted, self.request.framing)
+        return replace(images, pixels=resized, rows=np.arange(len(images)))
 
 
 def open_data(data: DataLike, request: Request) -> DataSource:

@@ -89,7 +89,7 @@ def _read(split: str, splits: dict[str, list[Entry]], request: Request, whole: b
         raise InputError(f"{where} holds no images")
     labels = [label for shard in shards for label in shard.labels]
     if all(label is None for label in labels):
-        return Images.of(Pictures(rows, request.shape))
+        return Images.of(Pictures(rows, request.shape, request.framing))
     if None in labels:
         raise InputError(
             f"{rows.name(labels.index(None))} has no label (-1 or null), and other rows have; "
@@ -99,7 +99,7 @@ def _read(split: str, splits: dict[str, list[Entry]], request: Request, whole: b
     if isinstance(labels[0], str):  # so that a class missing from one split does not renumber
         others = [_shard(path, True) for name in splits if name != split for path in splits[name]]
         every_label = [str(each) for one in shards + others for each in one.labels if each]
-    pixels = Pictures(rows, request.shape)
+    pixels = Pictures(rows, request.shape, request.framing)
     return labelled_images(pixels, labels, shards[0].class_names, request, where, every_label)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from certmark.data.archives import Entry, opened
+from certmark.data.framing import Framing
 from certmark.data.images import Images, Indices, Shape, to_levels
 from certmark.data.limits import MOST_PIXELS, check_pixels
 from certmark.errors import CertmarkError, InputError, one_line
@@ -27,6 +28,7 @@ _FORMATS = [
     for name in ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
     if name in Image.registered_extensions().values()
 ]
+_STRETCH = Framing()
 
 # Pillow warns at half of our limit, and a filter around each call would not be safe in threads.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -68,8 +70,8 @@ def _eight_bit(picture: Image.Image, name: str) -> Image.Image:
     return Image.fromarray(to_levels(shares))
 
 
-def _resize(picture: Image.Image, shape: Shape) -> NDArray[np.uint8]:
-    resized = picture.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
+def _resize(picture: Image.Image, shape: Shape, framing: Framing | None) -> NDArray[np.uint8]:
+    resized = (framing or _STRETCH).apply(picture, *shape[1:])
     return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
 
 
@@ -78,6 +80,7 @@ def decode_picture(
     shape: Shape,
     name: str = "the image",
     *,
+    framing: Framing | None = None,
     most_pixels: int = MOST_PIXELS,
 ) -> NDArray[np.uint8]:
     """An encoded picture, upright and brought to `shape`. Errors call it `name`."""
@@ -86,7 +89,8 @@ def decode_picture(
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     with _upright(file, name, most_pixels) as picture:
         picture.info.pop("transparency", None)  # it is dropped anyway, and Pillow would warn
-        return _resize(_eight_bit(picture, name).convert("L" if shape[0] == 1 else "RGB"), shape)
+        converted = _eight_bit(picture, name).convert("L" if shape[0] == 1 else "RGB")
+        return _resize(converted, shape, framing)
 
 
 class Encoded(Protocol):
@@ -136,7 +140,8 @@ def _common_shape(encoded: Encoded) -> Shape:
 class Pictures:
     """Pixels that are decoded at each reading. Without a `shape`, they must all be of one size."""
 
-    def __init__(self, encoded: Encoded, shape: Shape | None) -> None:
+    def __init__(self, encoded: Encoded, shape: Shape | None, framing: Framing | None) -> None:
+        self.framing = framing
         self.encoded, self.image_shape = encoded, shape or _common_shape(encoded)
         self.files = encoded.files if isinstance(encoded, Files) else None
 
@@ -149,7 +154,9 @@ class Pictures:
         for place in np.argsort(rows):  # in order, as a Parquet file is quickest to read
             row = int(rows[place])
             with self.encoded.open(row) as file:
-                pixels[place] = decode_picture(file, self.image_shape, self.encoded.name(row))
+                pixels[place] = decode_picture(
+                    file, self.image_shape, self.encoded.name(row), framing=self.framing
+                )
         return pixels
 
 
@@ -157,6 +164,7 @@ class Pictures:
 class Resized:
     original: Images
     image_shape: Shape
+    framing: Framing | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -165,14 +173,18 @@ class Resized:
     def __getitem__(self, rows: Indices) -> NDArray[np.uint8]:
         pixels = np.empty((len(rows), *self.image_shape), np.uint8)
         for place, image in enumerate(to_levels(self.original.batch(rows))):
-            planes = [_resize(Image.fromarray(plane), self.image_shape) for plane in image]
+            planes = [
+                _resize(Image.fromarray(plane), self.image_shape, self.framing) for plane in image
+            ]
             pixels[place] = np.concatenate(planes)
         return pixels
 
 
 def were_converted(images: Images) -> bool:
-    """Whether any of the images was stored at another size, or with other channels."""
+    """Whether any of the images was cropped, or stored at another size or with other channels."""
     if isinstance(images.pixels, Pictures):
-        encoded = images.pixels.encoded
-        return any(_stored_shape(encoded, row) != images.shape for row in images.rows.tolist())
+        encoded, cropped = images.pixels.encoded, (images.pixels.framing or _STRETCH).crop < 1
+        return cropped or any(
+            _stored_shape(encoded, row) != images.shape for row in images.rows.tolist()
+        )
     return isinstance(images.pixels, Resized)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from certmark.data.framing import Framing
 from certmark.data.images import Images, Shape
 
 Splits = dict[str, Callable[[], Images]]
@@ -35,3 +36,5 @@ class Request:
     class_names: tuple[str, ...] | None = None
     labels: bool = True
     """If not, labels are neither read nor checked."""
+    framing: Framing | None = None
+    """How pictures are brought to `shape`. By default they are stretched."""

@@ -51,6 +51,10 @@ class _Line:
     def has_picture(self) -> bool:
         return any(map(_names_picture, self.cells))
 
+    @property
+    def names_columns(self) -> bool:
+        return any(_column_name(cell) in _PATH_COLUMNS + LABEL_COLUMNS for cell in self.cells)
+
 
 @dataclass(frozen=True)
 class _Row:
@@ -95,12 +99,12 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.casefold())
 
 
-def _fit(sample: str, delimiter: str) -> tuple[int, bool]:
-    """How well a delimiter parts the lines: by the paths that it sets free, then by columns."""
+def _fit(sample: str, delimiter: str) -> tuple[int, bool, bool]:
+    """How well a delimiter parts the lines: into paths, into a known header, or at all."""
     reach = 1 if delimiter == " " else None  # or "my cat.jpg" would be a label and a path
     lines = _lines(sample, delimiter)
     widths = [len(line.cells) for line in lines if any(map(_names_picture, line.cells[:reach]))]
-    return len(widths), min(widths, default=0) > 1
+    return len(widths), any(line.names_columns for line in lines), min(widths, default=0) > 1
 
 
 def _read_lines(path: Entry) -> list[_Line]:
@@ -129,8 +133,7 @@ def _header_and_lines(path: Entry) -> tuple[list[str], list[_Line]]:
             f"{path} has no column of picture paths, with their suffixes, such as cats/1.jpg"
         )
     above = [at for at in range(first) if lines[at].filled >= min(2, lines[first].filled)]
-    known = {*_PATH_COLUMNS, *LABEL_COLUMNS}
-    named = [at for at in above if known & {*map(_column_name, lines[at].cells)}]
+    named = [at for at in above if lines[at].names_columns]
     header = lines[(named or above)[-1]] if above else _Line(0, [])
     body = [line for line in lines if line.number > header.number] if above else lines[first:]
     if above and not named and _looks_like_data(header, body):
@@ -213,7 +216,7 @@ def _read(path: Entry, rows: Sequence[_Row], names: Sequence[str], request: Requ
         _refuse_two_spellings(path, names)
     base = _base(path, rows[0])
     files = [_file(base, row) or _refuse_missing(path, base, row) for row in rows]
-    pixels = Pictures(Files(files), request.shape)
+    pixels = Pictures(Files(files), request.shape, request.framing)
     if not labels:
         return Images.of(pixels)
     return labelled_images(pixels, labels, None, request, str(path), names)
