@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from certmark.data.loading import load_data as load_data
     from certmark.demonstration import demo as demo
     from certmark.distillation.distil import distil as distil
+    from certmark.models.endpoints import endpoint as endpoint
     from certmark.models.exporting import export as export
     from certmark.models.inspection import inspect as inspect
     from certmark.models.loading import load_model as load_model
@@ -41,6 +42,7 @@ _HOMES = {
     "demo": "demonstration",
     "distil": "distillation.distil",
     "distributed": "team",
+    "endpoint": "models.endpoints",
     "export": "models.exporting",
     "harden": "smoothing.harden",
     "inspect": "models.inspection",

@@ -17,12 +17,12 @@ from certmark.data.provenance import appears_in
 from certmark.errors import InputError, require_at_least
 from certmark.models.accuracy import accuracy, check_labels
 from certmark.models.answers import Answers
-from certmark.models.classifier import Classifier
+from certmark.models.classifier import Classifier, share_budget
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.noise import Noise, parse_noise, sampler_for
 from certmark.progress import progress
 from certmark.randomness import derive_seed, new_secret
-from certmark.smoothing.smoothed import Smoothed
+from certmark.smoothing.smoothed import QUERIES_AT_START, QUERIES_PER_VERDICT, Smoothed
 from certmark.stats.binomial import interval
 from certmark.stats.stopping import Sampling, Verdict
 
@@ -69,6 +69,8 @@ class AuditPrivacyResult:
     images: int
     """Of members, and as many of others. Half of each choose the thresholds."""
     notes: tuple[str, ...]
+    queries: int | None = None
+    """The images that were sent, to URLs or under a budget."""
 
 
 def audit_privacy(
@@ -80,6 +82,7 @@ def audit_privacy(
     noise: str | Noise | None = None,
     draws: int = 100,
     limit: int = 4000,
+    queries: int | None = None,
     seed: int | None = None,
     device: str = "auto",
 ) -> AuditPrivacyResult:
@@ -87,7 +90,8 @@ def audit_privacy(
 
     The members are the train split of `data`, which `model` must have been trained on, and the
     others are its test split. With `noise`, the model and its substitute are also smoothed as they
-    are. A smoothed classifier shows the attacker its votes in so many `draws`.
+    are. A smoothed classifier shows the attacker its votes in so many `draws`. `queries` limits the
+    images sent to `model`, or to all the URLs together.
     """
     require_at_least("--draws", draws, 1)
     require_at_least("--limit", limit, _FEWEST_IMAGES)
@@ -119,12 +123,18 @@ def audit_privacy(
     for group in groups:
         group.required_labels("audit-privacy")
 
+    models = [each for _, each, _ in subjects]
+    meter = share_budget(models, queries)
+    smoothed = QUERIES_AT_START + 2 * count * (draws + QUERIES_PER_VERDICT)
+    costs = (smoothed if noise else 2 * count for _, each, noise in subjects if each.meter is meter)
+    meter.require_room(sum(costs), "--limit")
     audits = tuple(_audit(*subject, groups, draws, secret) for subject in subjects)
     notes = ["these attacks are simple ones: if they fail, a stronger one may not"]
     record = original.card.training_record if original.card else ()
     if record and not appears_in(record, training):
         notes.append("the model's file does not recognise the train split as its training images")
-    return AuditPrivacyResult(audits, count, tuple(notes))
+    sent = meter.sent if queries or any(each.address for each in models) else None
+    return AuditPrivacyResult(audits, count, tuple(notes), sent)
 
 
 def attack(signal: str, members: Scores, others: Scores) -> Attack:

@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 
 OpenModel: TypeAlias = Callable[[], "Classifier"]
 
-_DATA_FORMS = "an .npz file, a folder of class folders, or a folder of IDX files"
+_DATA_FORMS = (
+    "a folder, an .npz, CSV or Parquet file, an archive, a standard set's own files, "
+    "or mnist, fashion-mnist, cifar10, cifar100, svhn or tiny-imagenet"
+)
+_MODEL_FORMS = (
+    "A certmark .safetensors file, an .onnx file, file.py:factory, timm:NAME, hf:NAME or a URL."
+)
 _NOISE_FORM = (
     "gaussian:S, laplace:S, uniform:S, gennorm:S,beta=B, pareto:S,beta=B, cauchy:S or splitting:S, "
     "where S is the standard deviation on pixels from 0 to 1"
@@ -58,7 +64,10 @@ Mirror = Annotated[bool, Option("--mirror", help="Also train on mirror images (p
 Queries = Annotated[
     int | None, _text("N", "The most images to send. Default: 50,000 or by --images.")
 ]
-Budget = Annotated[int | None, _text("N", "The most images to send. --draws is lowered to fit.")]
+Budget = Annotated[
+    int | None, _text("N", "The most images to send, retries included. --draws is lowered to fit.")
+]
+Cap = Annotated[int | None, _text("N", "The most images to send, retries included.")]
 OwnScheme = Annotated[str | None, _text("module:Class", "Your own scheme, if the key is for one.")]
 Method = Annotated[str, Option(metavar="NAME", help="default, or published: Li et al.'s.")]
 Consistency = Annotated[
@@ -93,13 +102,10 @@ def shape(text: str | None) -> tuple[int, ...] | None:
 
 
 def _open_model(
-    model: Annotated[
-        str,
-        Argument(
-            metavar="MODEL", help="A certmark .safetensors file, an .onnx file, or file.py:factory."
-        ),
-    ],
-    weights: Annotated[Path | None, _file("A state dict for file.py:factory.")] = None,
+    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_FORMS)],
+    weights: Annotated[
+        Path | None, _file("A state dict or checkpoint for file.py:factory, timm:NAME or hf:NAME.")
+    ] = None,
     base: Annotated[
         str | None, _text("MODEL", "The model behind a denoiser, which the next options describe.")
     ] = None,
@@ -114,10 +120,47 @@ def _open_model(
     ] = None,
     classes: Annotated[Path | None, _file("Class names in output order, one on each line.")] = None,
     threshold: Annotated[float | None, _text("T", "Where one score splits two classes.")] = None,
+    protocol: Annotated[
+        str | None, _text("NAME", "For a URL: v2, tf-serving or hf. Default: from its path.")
+    ] = None,
+    token_env: Annotated[
+        str | None, _text("NAME", "The environment variable that holds the URL's token.")
+    ] = None,
+    token_header: Annotated[
+        str | None, _text("NAME", "The token's header. Default: Authorization, as Bearer.")
+    ] = None,
+    concurrency: Annotated[int | None, _text("N", "Requests at once. Default: 4.")] = None,
+    rate_limit: Annotated[float | None, _text("R", "The most requests in a second.")] = None,
+    timeout: Annotated[float | None, _text("S", "Seconds for one request. Default: 60.")] = None,
+    retries: Annotated[int | None, _text("N", "For each failed request. Default: 10.")] = None,
+    request_size: Annotated[int | None, _text("N", "The most images in one request.")] = None,
+    input_name: Annotated[str | None, _text("NAME", "The endpoint's input tensor.")] = None,
+    output_name: Annotated[str | None, _text("NAME", "The endpoint's output tensor.")] = None,
 ) -> "Classifier":
+    from certmark.models.user_code import is_url
+
+    settings: dict[str, Any] = {
+        "protocol": protocol,
+        "token_env": token_env,
+        "token_header": token_header,
+        "concurrency": concurrency,
+        "rate": rate_limit,
+        "timeout": timeout,
+        "retries": retries,
+        "request_size": request_size,
+        "input_name": input_name,
+        "output_name": output_name,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    described: str | Classifier = base or model
+    if is_url(base or model):
+        described = certmark.endpoint(base or model, **given)
+    elif given:
+        option = next(iter(given)).replace("rate", "rate-limit").replace("_", "-")
+        raise InputError(f"--{option} is for a model that is given as an http(s) URL")
     return certmark.load_model(
-        model,
-        base=base,
+        model if base else described,
+        base=described if base else None,
         weights=weights,
         input_shape=shape(input_shape),
         clip=numbers("--clip", clip),

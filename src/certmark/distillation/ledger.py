@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from certmark.data.images import Batch, Shape, image_digest, to_batch
 from certmark.errors import BudgetSpent, InputError, reading, require_known_version
 from certmark.models.answers import Answers, Reading
-from certmark.models.classifier import Classifier
+from certmark.models.classifier import Classifier, Keep
 from certmark.progress import log
 from certmark.randomness import digest, new_secret
 
@@ -80,6 +80,13 @@ class Ledger:
 
     def _recall(self, settled: dict[str, Any]) -> None:
         names, given = settled.pop("names", None), self._box.spec.class_names
+        if settled.pop("learnt", False):
+            if given is not None or not self._box.learn_names:
+                raise InputError(
+                    "the ledger's answers were bought without a list of classes; "
+                    "give a new --ledger, or leave out --classes"
+                )
+            given = self._box.names_seen = tuple(names)
         if names is not None and tuple(names) != given:
             raise InputError(
                 "the ledger's answers follow another list of classes; give a new --ledger, "
@@ -119,15 +126,15 @@ class Ledger:
         if new:
             self.check()
             self._buy(new, images[[digests.index(each) for each in new]])
-        return _as_answers([found[each] or self._find(each) for each in digests])
+        return self._as_answers([found[each] or self._find(each) for each in digests])
 
     def check(self) -> None:
         """Refuse to mix the answers of two models that go by one name."""
         if not self.unchecked:
             return
         images = np.stack(self._witnesses)
-        before = _as_answers([self._find(image_digest(image)) for image in images])
-        if not _alike(before, self._send(images)):
+        now = self._send(images)
+        if not _alike(self._as_answers([self._find(image_digest(each)) for each in images]), now):
             raise InputError(
                 "the black box no longer answers as it did when the ledger was filled; "
                 "give another --ledger (nothing was removed from this one)"
@@ -186,15 +193,39 @@ class Ledger:
         query = "SELECT label, logits FROM answers WHERE box = ? AND image = ?"
         return self._row(query, self._id, image)
 
-    def _send(self, images: Batch) -> Answers:
-        # Charged before sending, so that neither a crash nor a second run can hide a query.
+    def _as_answers(self, rows: list[tuple[int, bytes | None]]) -> Answers:
+        labels, logits = zip(*rows, strict=True)
+        reading = self._box.reading
+        if logits[0] is None or reading is None or reading.classes is None:
+            return Answers(np.array(labels), None)
+        # An answer has no columns for the classes that were first named after it.
+        table = np.full((len(rows), reading.classes), reading.absent, np.float32)
+        for row, stored in zip(table, logits, strict=True):
+            row[: len(stored) // row.itemsize] = np.frombuffer(stored, "<f4")
+        return Answers(np.array(labels), table, reading.absent)
+
+    def _charge(self, images: int) -> None:
+        """Before sending, so that neither a crash nor a second run can hide a query."""
         charge = "UPDATE plans SET sent = sent + ?1 WHERE id = ?2 AND sent + ?1 <= ?3"
-        if not self._write(charge, len(images), self._plan, self.budget - self.reserve):
+        if not self._write(charge, images, self._plan, self.budget - self.reserve):
             raise BudgetSpent(self.budget)
-        return self._box.query(images)
+
+    def _send(self, images: Batch, keep: Keep | None = None) -> Answers:
+        if self._box.remote is None:
+            self._charge(len(images))
+            return self._box.query(images, keep)
+        if len(images) > self.left - self.reserve:
+            raise BudgetSpent(self.budget)
+        self._box.meter.account = self._charge  # for each request, and so for each retry
+        try:
+            return self._box.query(images, keep)
+        finally:
+            self._box.meter.account = None
 
     def _buy(self, digests: list[bytes], images: Batch) -> None:
-        answers = self._send(images)
+        self._send(images, lambda rows, answers: self._keep(digests[rows], images[rows], answers))
+
+    def _keep(self, digests: list[bytes], images: Batch, answers: Answers) -> None:
         assert self._box.reading is not None
         logits = [None] * len(images) if answers.logits is None else answers.logits.astype("<f4")
         rows = (
@@ -206,8 +237,11 @@ class Ledger:
             kept = "UPDATE plans SET kept = kept + ? WHERE id = ?"
             database.execute(kept, (len(images), self._plan))
             names = self._box.spec.class_names if self._box.answers_by_name else None
-            settled = json.dumps(asdict(self._box.reading) | {"names": names})
-            database.execute("UPDATE boxes SET reading = ? WHERE id = ?", (settled, self._id))
+            settled = asdict(self._box.reading) | {"names": names}
+            if self._box.names_seen:
+                settled |= {"names": self._box.names_seen, "learnt": True}
+            update = "UPDATE boxes SET reading = ? WHERE id = ?"
+            database.execute(update, (json.dumps(settled), self._id))
             for image, label in zip(images, answers.labels.tolist(), strict=True):
                 self._consider_witness(image, label)
 
@@ -225,13 +259,6 @@ class Ledger:
 
 def _unpack(pixels: bytes, dtype: str, shape: Shape) -> NDArray[Any]:
     return np.frombuffer(zlib.decompress(pixels), dtype).reshape(shape)
-
-
-def _as_answers(rows: list[tuple[int, bytes | None]]) -> Answers:
-    labels, logits = zip(*rows, strict=True)
-    if logits[0] is None:
-        return Answers(np.array(labels), None)
-    return Answers(np.array(labels), np.stack([np.frombuffer(each, "<f4") for each in logits]))
 
 
 def _alike(before: Answers, now: Answers) -> bool:

@@ -15,6 +15,7 @@ from certmark.errors import InputError, RunError
 from certmark.models.spec import Outputs, Spec
 
 _LOWEST_LOGIT = -1e4  # stands in for minus infinity
+_LEAST_PROBABILITY = 1e-30
 _LARGEST_SCORE = 1e30  # far inside float32
 _SLACK = 1e-3  # half-precision probabilities overshoot a little
 
@@ -24,16 +25,32 @@ class Answers:
     labels: Indices
     logits: NDArray[np.float32] | None
     """One column for each class; None if the model gives only labels."""
+    absent: float = _LOWEST_LOGIT
+    """The logit of a class that an answer does not name."""
 
     @staticmethod
     def join(parts: Iterable["Answers"]) -> "Answers":
         parts = list(parts)
-        logits = [part.logits for part in parts if part.logits is not None]
         labels = np.concatenate([part.labels for part in parts])
-        return Answers(labels, np.concatenate(logits) if logits else None)
+        if parts[0].logits is None:
+            return Answers(labels, None)
+        width = max(part.width for part in parts)
+        return Answers(labels, np.concatenate([p.widened(width) for p in parts]), parts[0].absent)
+
+    @property
+    def width(self) -> int:
+        return 0 if self.logits is None else self.logits.shape[1]
+
+    def widened(self, width: int) -> NDArray[np.float32]:
+        """The logits, with columns for classes that were first named after these answers."""
+        assert self.logits is not None
+        if width == self.width:
+            return self.logits
+        return np.pad(self.logits, ((0, 0), (0, width - self.width)), constant_values=self.absent)
 
     def __getitem__(self, rows: slice) -> "Answers":
-        return Answers(self.labels[rows], None if self.logits is None else self.logits[rows])
+        logits = None if self.logits is None else self.logits[rows]
+        return Answers(self.labels[rows], logits, self.absent)
 
 
 def as_table(raw: NDArray[Any], images: int) -> NDArray[Any]:
@@ -85,6 +102,10 @@ class Reading:
     def classes(self) -> int | None:
         return None if self.outputs == "labels" else max(2, self.width)
 
+    @property
+    def absent(self) -> float:
+        return math.log(_LEAST_PROBABILITY) if self.outputs == "probabilities" else _LOWEST_LOGIT
+
     def labels(self, table: NDArray[Any]) -> Indices:
         if table.shape[1] != self.width:
             raise RunError(f"the model gave {self.width} values an image, and now {table.shape[1]}")
@@ -104,7 +125,7 @@ class Reading:
         table, threshold = table.float(), self.threshold
         if self.width > 1:
             if self.outputs == "probabilities":
-                return table.clamp_min(1e-30).log()
+                return table.clamp_min(_LEAST_PROBABILITY).log()
             return table.clamp_min(_LOWEST_LOGIT)
         if self.outputs == "probabilities":
             table, threshold = table.logit(1e-7), math.log(threshold / (1 - threshold))
@@ -115,7 +136,7 @@ class Reading:
         if self.outputs == "labels":
             return Answers(labels, None)
         scores = table.astype(np.float64).clip(-_LARGEST_SCORE, _LARGEST_SCORE).astype(np.float32)
-        return Answers(labels, self.logits(torch.from_numpy(scores)).numpy())
+        return Answers(labels, self.logits(torch.from_numpy(scores)).numpy(), self.absent)
 
 
 def looks_multi_label(table: NDArray[Any]) -> bool:

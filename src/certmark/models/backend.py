@@ -1,5 +1,6 @@
 """What an adapter must provide, and the adapter for a plain function."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Batch
 from certmark.errors import InputError
+from certmark.models.meter import Meter
+from certmark.models.spec import Spec
 from certmark.models.top_k import as_rows, is_top_k
 
 
@@ -30,6 +33,30 @@ class Backend(Protocol):
 
     def run(self, batch: Batch) -> NDArray[Any]:
         """The raw outputs for a batch that is already scaled, normalised and laid out."""
+
+
+class Remote(ABC):
+    """A backend that answers a batch in parts, may have to send a part again, and is paid for."""
+
+    address: str
+    """Safe to print."""
+    runtime: str
+    workers: int
+    is_8_bit: bool
+    """Whether pixels are rounded to 8 bits on their way to it."""
+    precision = "unknown"
+    sha256 = None
+
+    @abstractmethod
+    def check(self, spec: Spec) -> None:
+        """Refuse preprocessing whose result cannot be sent."""
+
+    @abstractmethod
+    def ask(self, batch: Batch, meter: Meter, keep: Callable[[slice, NDArray[Any]], None]) -> None:
+        """Charge `meter` before each attempt, and `keep` the outputs for some rows as they come."""
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        raise InputError(f"{self.address} can only be queried, under a count of queries")
 
 
 def main_output(output: Any) -> Any:

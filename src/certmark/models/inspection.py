@@ -7,6 +7,7 @@ from certmark.data.loading import FOR_TESTING, DataLike
 from certmark.errors import InputError, require_at_least
 from certmark.models.accuracy import accuracy, checked_predictions, near_chance
 from certmark.models.canaries import canaries
+from certmark.models.classifier import share_budget
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.stats.binomial import interval
 
@@ -28,6 +29,9 @@ class InspectResult:
     """At 95% confidence."""
     images: int
     notes: tuple[str, ...]
+    address: str | None = None
+    queries: int | None = None
+    """The images that were sent, to a URL or under a budget."""
 
 
 def inspect(
@@ -37,11 +41,13 @@ def inspect(
     split: str | None = None,
     limit: int | None = None,
     against: ModelLike | None = None,
+    queries: int | None = None,
     device: str = "auto",
 ) -> InspectResult:
     """The model's shape, classes and kind of output and, given labelled data, its accuracy.
 
     `against` another model, also the share of `data` on which the two agree. That needs no labels.
+    `queries` limits the images sent, to both together if both are URLs.
     """
     require_at_least("--limit", limit, 1)
     classifier = as_classifier(model, device)
@@ -49,20 +55,23 @@ def inspect(
     agreement = bounds = None
     if against is not None and data is None:
         raise InputError("--against compares answers on images; give --data")
+    models = [classifier] if against is None else [classifier, as_classifier(against, device)]
+    meter = share_budget(models, queries)
     if data is not None:
         images = classifier.open_data(data).load(split, FOR_TESTING).subset(slice(limit))
         shape, count = images.shape, len(images)
+        meter.require_room(count * sum(each.meter is meter for each in models), "--limit")
         predictions = checked_predictions(classifier, images)
         if images.labels is not None:
             share = accuracy(predictions, images.labels)
             complaint = near_chance(predictions, images.labels, classifier.classes)
         if against is not None:
-            agreement = accuracy(predictions, as_classifier(against, device).labels(images))
+            agreement = accuracy(predictions, models[1].labels(images))
             bounds = interval(round(agreement * count), count)
     elif shape is None:
         raise InputError("the model does not say its input shape; give --input-shape or --data")
     else:
-        classifier.query(canaries(shape))
+        classifier.query(canaries(shape)[:queries])
     assert classifier.reading is not None
     return InspectResult(
         input_shape=shape,
@@ -78,4 +87,6 @@ def inspect(
         agreement_interval=bounds,
         images=count,
         notes=(complaint,) if complaint else (),
+        address=classifier.address,
+        queries=meter.sent if queries or any(each.address for each in models) else None,
     )

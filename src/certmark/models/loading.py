@@ -123,9 +123,9 @@ def _open(model: ModelLike, weights: Path | None) -> Classifier:
     if weights is None and isinstance(model, Classifier):
         return model
     if weights is None and isinstance(model, str) and is_url(model):
-        from certmark.models.endpoints import endpoint  # type: ignore[import-not-found,no-any-return,unused-ignore]
+        from certmark.models.endpoints import endpoint
 
-        return endpoint(model)  # type: ignore[import-not-found,no-any-return,unused-ignore]
+        return endpoint(model)
     opened = _open_local(model, weights)
     if isinstance(model, str | os.PathLike):
         return replace(opened, arguments=(os.fspath(model),))

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from certmark.errors import InputError, RunError
 
+_MOST_NEW_NAMES = 25_000  # ImageNet-21k has 21,843
+
 
 def is_top_k(output: Any) -> bool:
     """(scores, indices) as from `torch.topk`, or for each image some classes with their scores."""
@@ -40,15 +42,32 @@ def are_rows(raw: NDArray[Any]) -> bool:
     return raw.dtype == object and raw.ndim == 1 and all(isinstance(row, dict) for row in raw)
 
 
+def with_new_names(names: tuple[str, ...], rows: NDArray[np.object_]) -> tuple[str, ...]:
+    grown = tuple(dict.fromkeys([*names, *(str(name) for row in rows for name in row)]))
+    if len(grown) > _MOST_NEW_NAMES:
+        raise RunError(f"the model has named over {_MOST_NEW_NAMES:,} different classes")
+    return grown
+
+
 def as_scores(
-    rows: NDArray[np.object_], names: Sequence[str] | None, outputs: str | None
+    rows: NDArray[np.object_],
+    names: Sequence[str] | None,
+    outputs: str | None,
+    *,
+    learnt: bool = False,
 ) -> NDArray[np.float32]:
-    """A column for every class. Those left out get the probability 0, or the logit −∞."""
+    """A column for every class. Those left out get the probability 0, or the logit −∞.
+
+    A number stands for that column, unless the names were `learnt` from the answers.
+    """
     if names is None:
         raise InputError("the model gives only its top classes; list all of them in --classes FILE")
     columns: dict[object, int] = {number: number for number in range(len(names))}
     columns |= {name: number for number, name in enumerate(names)}
-    table = np.full((len(rows), len(names)), -np.inf, np.float32)
+    if learnt:
+        rows = np.array([{str(name): row[name] for name in row} for row in rows], object)
+    # Never one column, which would be read as one score for two classes.
+    table = np.full((len(rows), max(2, len(names))), -np.inf, np.float32)
     for scores, row in zip(table, rows, strict=True):
         if not row:
             raise RunError("the model named no class for an image")

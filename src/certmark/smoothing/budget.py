@@ -1,5 +1,6 @@
 """Fitting a run of `certify` or `predict` into a budget of queries, before any is sent."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,6 +13,8 @@ from certmark.smoothing.smoothed import QUERIES_AT_START, QUERIES_PER_VERDICT
 
 Rule = TypeVar("Rule")
 
+_SHARE_FOR_RETRIES = 0.25
+
 
 def within_budget(
     model: Classifier, images: int, draws: int, rule_for: Callable[[int], Rule]
@@ -20,15 +23,18 @@ def within_budget(
     budget, overhead = model.meter.budget, QUERIES_AT_START + images * (1 + QUERIES_PER_VERDICT)
     rule = rule_for(draws)
     if budget is not None and overhead + images * draws > budget:
-        draws = max(0, budget - overhead) // images
+        usable = 1 - _SHARE_FOR_RETRIES if model.remote else 1
+        draws = max(0, int(budget * usable) - overhead) // images
         try:
             rule = rule_for(draws)
         except TooFewDraws as error:
+            least = math.ceil((overhead + images * error.needed) / usable)
             raise InputError(
                 f"--queries {budget} is too few for {images:,} images: give "
-                f"{overhead + images * error.needed} or more, or a smaller --limit"
+                f"{least} or more, or a smaller --limit"
             ) from None
     if budget is not None or isinstance(model.backend, DenoisedBackend):
         most = overhead + images * draws
-        log.warning("At most %s queries: up to %s draws an image.", f"{most:,}", f"{draws:,}")
+        message = "At most %s queries%s: up to %s draws an image."
+        log.warning(message, f"{most:,}", ", and any retries" * bool(model.remote), f"{draws:,}")
     return draws, rule

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import Field
 
 from certmark.errors import InputError, reading, require_known_version
 from certmark.files import write_atomically
@@ -17,6 +18,10 @@ from certmark.randomness import digest
 from certmark.smoothing.smoothed import Description
 
 _FORMAT = "certmark-certificates"
+
+
+Time = Annotated[str | None, Field(exclude_if=lambda time: time is None)]
+"""In UTC, for a model at a URL. Other models are named by their hash."""
 
 
 class Run(Record):
@@ -36,6 +41,7 @@ class Run(Record):
     secret: str
     """The noise follows from it."""
     canary_scores: tuple[tuple[float, ...], ...]
+    started: Time = None
 
     @property
     def tag(self) -> str:
@@ -76,6 +82,7 @@ class Certificate(Record):
     """A hash of the pixels."""
     file: str | None
     run: str
+    time: Time = None
 
 
 @dataclass

@@ -17,9 +17,10 @@ from certmark.smoothing.budget import within_budget
 from certmark.smoothing.certificates import Certificate, CertificateFile, Run, read_certificates
 from certmark.smoothing.limits import require_thresholds
 from certmark.smoothing.notes import about_answers, about_images
+from certmark.smoothing.paid_votes import PaidVotes
 from certmark.smoothing.proofs import proof_for, telling_radii
 from certmark.smoothing.sharing import share_out
-from certmark.smoothing.smoothed import Description, Smoothed, noise_for
+from certmark.smoothing.smoothed import Description, Smoothed, noise_for, now
 from certmark.stats.thresholds import with_thresholds
 from certmark.team import current_team
 
@@ -81,7 +82,8 @@ def certify(
     add little. If `out` holds part of the same run, the run goes on from there.
 
     `model` may be a denoiser for `base`. `queries` limits the images sent, over all attempts at
-    `out`, and lowers `draws` to fit. `zeta` and `iota` are Li et al.'s thresholds for abstaining.
+    `out`, and lowers `draws` to fit; a URL requires it. `zeta` and `iota` are Li et al.'s
+    thresholds for abstaining.
     """
     require_error_rate(alpha)
     require_thresholds(zeta, iota)
@@ -90,6 +92,11 @@ def certify(
     for radius in asked or ():
         require_at_least("a radius", radius, 0)
     classifier, team = as_classifier(model, device, base=base, queries=queries), current_team()
+    if queries is None and classifier.address:
+        raise InputError(
+            f"certifying {classifier.address} may send {draws:,} queries for each image; "
+            "give --queries N, the most that you will pay for"
+        )
     if queries is not None and team.size > 1:
         raise InputError("ranks cannot share one budget; run --queries without torchrun")
     sampler = sampler_for(noise_for(classifier, noise))
@@ -123,16 +130,18 @@ def certify(
         rule=proof.fingerprint,
         canary_scores=smoothed.canary_scores,
         secret=team.from_leader(lambda: new_secret("noise", seed)).hex(),
+        started=classifier.address and now(),
     )
     team.require_same("model, data and options", (run.tag, fingerprint))
     file = team.from_leader(lambda: _begin(path, run, everything, any_secret=seed is None))
     secret, tag, files = bytes.fromhex(file.run.secret), file.run.tag, images.files
-    clean = smoothed.classifier.labels(images)
+    paid = PaidVotes(path, tag) if path is not None and classifier.remote else None
+    clean = paid.clean_labels(classifier, images) if paid else smoothed.classifier.labels(images)
 
     def work(indices: Iterable[int]) -> Iterator[Certificate]:
         rules = ((i, with_thresholds(proof.sample(_label(images, i)), zeta, iota)) for i in indices)
         jobs = ((index, _unchanged(images, index), rule) for index, rule in rules)
-        for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws):
+        for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws, paid):
             radius, bound = proof.radius(verdict)
             yield Certificate(
                 index=index,
@@ -145,15 +154,20 @@ def certify(
                 image=images.digests[index].hex(),
                 file=files[index] if files else None,
                 run=tag,
+                time=classifier.address and now(),
             )
 
     missing = [index for index in range(len(images)) if index not in file.rows]
     with progress("Certifying", len(images), len(images) - len(missing)) as advance:
         for row in share_out(missing, work, team) if missing else ():
             file.add(row)
+            if paid:
+                paid.forget(row.index)
             advance(1)
     team.from_leader(file.rewrite)
     classifier.meter.settle()
+    if paid:
+        paid.discard()
     rows = team.from_leader(lambda: tuple(file.rows[index] for index in range(len(images))))
 
     shown = asked or telling_radii(sampler.noise, norm, images.dimension)

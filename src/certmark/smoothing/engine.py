@@ -42,7 +42,7 @@ def sample_all(jobs: Iterable[Job], voter: Voter, secret: bytes) -> Iterator[tup
 
     def next_load() -> list[tuple[_Tally, Chunk]]:
         """Images under way come first, so that an interruption loses little."""
-        load, room = [], voter.capacity
+        load, room = [], voter.room
         while room > 0:
             if not ready:
                 if (new := next(waiting, None)) is None:
@@ -53,7 +53,7 @@ def sample_all(jobs: Iterable[Job], voter: Voter, secret: bytes) -> Iterator[tup
             if draws > room:
                 break
             seed = derive_seed(secret, tally.index, tally.sent, bits=128)
-            load.append((tally, Chunk(tally.image, seed, draws, tally.sent)))
+            load.append((tally, Chunk(tally.image, seed, draws, tally.sent, tally.index)))
             tally.sent, room = tally.sent + draws, room - draws
             if tally.sent == tally.wanted:
                 ready.popleft()

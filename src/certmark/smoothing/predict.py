@@ -88,7 +88,7 @@ def predict(
         accuracy=None if images.labels is None else accuracy(np.array(predictions), images.labels),
         abstained=predictions.count(None),
         draws=spent,
-        queries=queries and classifier.queries,
+        queries=classifier.queries if queries or classifier.address else None,
         alpha=0.0 if isinstance(rule, CountRule) else alpha,
         classifier=smoothed.description,
         notes=(

@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from certmark.data.images import Shape
 from certmark.errors import InputError, RunError
@@ -18,8 +20,9 @@ from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Record, Spec
 from certmark.noise import Noise, Sampler
 from certmark.smoothing.engine import Job, sample_all
+from certmark.smoothing.paid_votes import PaidVotes
 from certmark.smoothing.tuning import fastest
-from certmark.smoothing.voters import DeviceVoter, HostVoter, Voter
+from certmark.smoothing.voters import DeviceVoter, HostVoter, RemoteVoter, Voter
 from certmark.stats.stopping import Verdict
 from certmark.stats.tabulated import Tabulated
 
@@ -40,6 +43,17 @@ class Base(Record):
     denoiser_sha256: str | None
 
 
+class Endpoint(Record):
+    """A model that certmark can only ask, and so cannot hash."""
+
+    address: str
+    assumption: str = (
+        "each answer depends on its own input alone, and the model did not change during the run"
+    )
+    rounding: str | None
+    """What is done to noisy pixels, inside the classifier, so that they can be sent."""
+
+
 class Description(Record):
     """Which classifier a certificate is about."""
 
@@ -53,11 +67,19 @@ class Description(Record):
     pixels: str
     substitute_for: str | None
     base: Base | None
+    # Left out when there is none, so that the tags of older runs still hold.
+    endpoint: Endpoint | None = Field(None, exclude_if=lambda value: value is None)
 
     @property
     def tolerance(self) -> float:
         """How far rounding alone can move the outputs, as a share of the top class's lead."""
+        if self.endpoint is not None:  # a server's GPU rounds differently at each batch size
+            return 0.01
         return 0.05 if self.precision.endswith("16") else 1e-3
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def noise_for(classifier: Classifier, noise: str | Noise | None) -> Noise:
@@ -89,6 +111,16 @@ class Smoothed:
                 spec=inner.spec,
                 denoiser_sha256=backend.denoiser.sha256,
             )
+        endpoint = None
+        if (remote := base.remote) is not None:
+            rounding = "clipped to the range 0 to 1 and sent as 8 bits" if remote.is_8_bit else None
+            endpoint = Endpoint(address=remote.address, rounding=rounding)
+            self.notes.append(
+                f"this is about {endpoint.address} as it answered at {now()}, and assumes that "
+                f"{endpoint.assumption}; canary images test that, but cannot prove it"
+            )
+            if rounding:
+                self.notes.append(f"noisy images were {rounding}, as part of the classifier")
         self.description = Description(
             sha256=backend.sha256,
             name=base.name,
@@ -100,6 +132,7 @@ class Smoothed:
             pixels=sampler.pixels,
             substitute_for=its_card.substitute_for if its_card else None,
             base=behind,
+            endpoint=endpoint,
         )
         self._check_each_answer_is_its_own()
         if self.description.substitute_for:
@@ -118,11 +151,13 @@ class Smoothed:
         return tuple(map(tuple, table[:, :16].tolist()))
 
     def sample(
-        self, jobs: Iterable[Job], secret: bytes, most_draws: int
+        self, jobs: Iterable[Job], secret: bytes, most_draws: int, paid: PaidVotes | None = None
     ) -> Iterator[tuple[int, Verdict]]:
-        for index, verdict in sample_all(jobs, self._voter(most_draws), secret):
+        for index, verdict in sample_all(jobs, self._voter(most_draws, paid), secret):
             if not isinstance(self.classifier.backend, OnnxBackend):  # a graph cannot change
-                self._check(slice(None, None, 3), "the model's answers changed during the run")
+                self._check(
+                    slice(None, None, 3), "the model's answers changed during the run", paid
+                )
             yield index, verdict
 
     def _quickest_form(self, base: Classifier) -> Classifier:
@@ -137,8 +172,10 @@ class Smoothed:
             self.notes.append(f"PyTorch ran the model, which is slower, because {error}")
             return base
 
-    def _voter(self, most_draws: int) -> Voter:
+    def _voter(self, most_draws: int, paid: PaidVotes | None) -> Voter:
         classifier, backend = self.classifier, self.classifier.backend
+        if classifier.remote is not None:
+            return RemoteVoter(classifier, self._sampler, self._shape, 0, paid)
         gives_scores = classifier.reading is not None and classifier.reading.outputs != "labels"
         free = classifier.meter.budget is None
         on_cuda = isinstance(backend, ModuleBackend) and backend.device.type == "cuda"
@@ -164,9 +201,11 @@ class Smoothed:
         for part in slice(None, None, -1), slice(8), slice(-8, None), slice(2), slice(-2, None):
             self._check(part, "the model's answer for an image depends on the rest of its batch")
 
-    def _check(self, part: slice, complaint: str) -> None:
+    def _check(self, part: slice, complaint: str, paid: PaidVotes | None = None) -> None:
         answers = self.classifier.raw(self._canaries[part].copy())
         if not agree(self._expected[part], answers, self.description.tolerance):
+            if paid is not None:  # some are another model's
+                paid.discard()
             raise RunError(f"{complaint}, so nothing can be proved about it")
 
 

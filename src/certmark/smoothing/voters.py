@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from certmark.data.images import Shape
+from certmark.data.images import Batch, Shape
 from certmark.devices import fastest_format
 from certmark.errors import RunError
 from certmark.models.backend import main_output
@@ -17,6 +17,7 @@ from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 from certmark.noise import Sampler
 from certmark.noise.grid import GridSampler
+from certmark.smoothing.paid_votes import PaidVotes
 from certmark.stats.stopping import Votes
 
 _HOST_PIXELS = 2**18  # a megabyte of noisy images stays in the cache
@@ -32,12 +33,18 @@ class Chunk:
     draws: int
     first: int = 0
     """How many of the image's draws came before these."""
+    index: int = 0
+    """Which of the run's images it is."""
 
 
 class Voter(Protocol):
     @property
     def capacity(self) -> int:
-        """The most draws in one call. It depends on the shape alone, since it cuts the chunks."""
+        """The most draws in a chunk. It depends on the shape alone, since it decides the noise."""
+
+    @property
+    def room(self) -> int:
+        """The most draws in one call."""
 
     @property
     def workers(self) -> int: ...
@@ -69,20 +76,50 @@ class HostVoter:
         return _capacity(_HOST_PIXELS, self.shape, 4096)
 
     @property
+    def room(self) -> int:
+        return self.capacity
+
+    @property
     def workers(self) -> int:
         return self.classifier.backend.workers
 
     def count(self, chunks: Sequence[Chunk]) -> list[Votes]:
-        reading, spans = self.classifier.reading, _spans(chunks)
-        assert reading is not None
+        spans = _spans(chunks)
         noisy = np.empty((spans[-1].stop, *self.shape), np.float32)
         for chunk, span in zip(chunks, spans, strict=True):
             self.sampler.fill(noisy[span], chunk.image, chunk.seed, chunk.first)
-        labels: list[int] = []
+        labels = self._labels(noisy, chunks)
+        return [Votes(labels[span]) for span in spans]
+
+    def _labels(self, noisy: Batch, chunks: Sequence[Chunk]) -> list[int]:
+        reading, labels = self.classifier.reading, []
+        assert reading is not None
         for start in range(0, len(noisy), self.batch_size):
             table = self.classifier.raw(noisy[start : start + self.batch_size])
             labels += reading.labels(table).tolist()
-        return [Votes(labels[span]) for span in spans]
+        return labels
+
+
+@dataclass(frozen=True)
+class RemoteVoter(HostVoter):
+    """An endpoint, which runs its own requests side by side."""
+
+    paid: PaidVotes | None = None
+
+    @property
+    def room(self) -> int:
+        assert self.classifier.remote is not None
+        return self.capacity * 2 * self.classifier.remote.workers
+
+    @property
+    def workers(self) -> int:
+        return 1
+
+    def _labels(self, noisy: Batch, chunks: Sequence[Chunk]) -> list[int]:
+        if self.paid is None:
+            return [*map(int, self.classifier.query(noisy).labels)]
+        owners = [chunk.index for chunk in chunks for _ in range(chunk.draws)]
+        return self.paid.labels(self.classifier, noisy, owners)
 
 
 class DeviceVoter:
@@ -102,7 +139,7 @@ class DeviceVoter:
             self._thresholds = torch.from_numpy(signed).to(self._device)
         # By a plain 255, CUDA would multiply by 1/255, and differ from the host in the last bit.
         self._white = torch.tensor(255.0, dtype=torch.float32, device=self._device)
-        self.capacity = self.batch_size = _capacity(_DEVICE_PIXELS, shape, 16384)
+        self.capacity = self.room = self.batch_size = _capacity(_DEVICE_PIXELS, shape, 16384)
         self._format = torch.channels_last  # for the trial on the next line
         self._format = fastest_format(self._labels, torch.zeros(2, *shape, device=self._device))
 

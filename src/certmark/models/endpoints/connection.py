@@ -1,0 +1,137 @@
+"""One HTTP exchange, bounded in time and size."""
+
+import json
+import re
+import time
+import weakref
+import zlib
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+
+import httpx
+
+from certmark.errors import RunError
+from certmark.models.endpoints.address import Address, printable
+from certmark.models.endpoints.wire import Message
+
+MOST_REPLY_BYTES = 32 * 2**20
+_IDLE_SECONDS = 2  # under servers' usual 5, or a request would meet a closing connection
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_TRITON_BATCH_LIMIT = re.compile(r"batch-size must be <= \d")
+
+
+@dataclass
+class Failure(Exception):
+    """An exchange that brought no answer."""
+
+    reason: str
+    status: int | None = None
+    """None: no whole reply came."""
+    retry_after: float | None = None
+    sent: bool = True
+    """False only if there never was a connection."""
+
+    @property
+    def too_large(self) -> bool:
+        return self.status == 413 or bool(_TRITON_BATCH_LIMIT.search(self.reason))
+
+    @property
+    def busy(self) -> bool:
+        return self.status in (408, 429, 502, 503, 504, 529)
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.busy or (self.status >= 500 and self.status != 501)
+
+    @property
+    def may_be_the_format(self) -> bool:
+        return self.sent and self.status in (None, 400, 415, 422, 500, 501)
+
+
+class Connection:
+    """Threads may share it. It follows no redirect: images and credentials are for one address."""
+
+    def __init__(self, address: Address, timeout: float, concurrency: int) -> None:
+        self.address, self._timeout = address, timeout
+        self._client = httpx.Client(
+            headers={"user-agent": "certmark", "accept-encoding": "gzip", **address.headers},
+            timeout=timeout,
+            limits=httpx.Limits(
+                max_connections=None,
+                max_keepalive_connections=concurrency,
+                keepalive_expiry=_IDLE_SECONDS,
+            ),
+            mounts={f"all://{address.host}": None} if address.is_loopback else None,  # no proxy
+        )
+        weakref.finalize(self, self._client.close)
+
+    def exchange(self, path: str, message: Message | None = None) -> Message:
+        """POST the message, or GET if there is none."""
+        url, deadline = self.address.at(path), time.monotonic() + self._timeout
+        if message is None:
+            request = self._client.build_request("GET", url)
+        else:
+            request = self._client.build_request(
+                "POST", url, content=message.body, headers=message.headers
+            )
+        request.url = url
+        try:
+            with closing(self._client.send(request, stream=True)) as response:
+                body = self._read(response, deadline)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise Failure(f"cannot connect: {self.address.quote(error)}", sent=False) from None
+        except httpx.TimeoutException:
+            raise Failure(f"no whole reply within --timeout {self._timeout:g} s") from None
+        except httpx.RequestError as error:
+            raise Failure(f"the connection broke: {self.address.quote(error)}") from None
+        status, headers = response.status_code, response.headers
+        if status == 200:
+            return Message(body, headers)
+        if response.has_redirect_location:
+            target = self.address.quote(printable(str(httpx.URL(url).join(headers["location"]))))
+            raise Failure(f"it redirects to {target}; if you trust that URL, give it", status)
+        reason = f"HTTP {status}: {self.address.quote(_complaint(body))}"
+        raise Failure(reason, status, _retry_after(headers))
+
+    def _read(self, response: httpx.Response, deadline: float) -> bytes:
+        body = bytearray()
+        for piece in response.iter_raw():  # httpx would unpack without a limit
+            body += piece
+            self._check_size(len(body))
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout("the reply trickles")
+        if not body or response.headers.get("content-encoding", "identity").lower() == "identity":
+            return bytes(body)
+        try:
+            unpacked = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, MOST_REPLY_BYTES + 1)
+        except zlib.error:
+            raise RunError(f"{self.address} sent a compressed reply that is not gzip") from None
+        self._check_size(len(unpacked))
+        return unpacked
+
+    def _check_size(self, size: int) -> None:
+        if size > MOST_REPLY_BYTES:
+            raise RunError(
+                f"a reply from {self.address} is over the limit of {MOST_REPLY_BYTES >> 20} MiB; "
+                "if it has so many classes, give a smaller --request-size"
+            )
+
+
+def _complaint(body: bytes) -> object:
+    """All three protocols put it under `error`."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return json.loads(body)["error"]
+    return body.decode(errors="replace")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """In seconds. The header holds a number of them, or a date."""
+    text = headers.get("retry-after", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", text):
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(text):
+            return max(0.0, mktime_tz(date) - time.time())
+    return None
