@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from certmark.models.loading import load_model as load_model
     from certmark.noise.custom import custom_noise as custom_noise
     from certmark.rendering.radius_curves import plot_radii as plot_radii
+    from certmark.rendering.report import report as report
     from certmark.smoothing.certify import certify as certify
     from certmark.smoothing.harden import harden as harden
     from certmark.smoothing.noise_search import tune_noise as tune_noise
@@ -52,6 +53,7 @@ _HOMES = {
     "plot_radii": "rendering.radius_curves",
     "predict": "smoothing.predict",
     "radius": "smoothing.radius",
+    "report": "rendering.report",
     "train": "training.train",
     "tune_noise": "smoothing.noise_search",
     "verify": "watermark.verify",

@@ -138,7 +138,8 @@ class Classifier:
         )
 
     def open_data(self, data: DataLike, *, labels: bool = True) -> DataSource:
-        request = Request(self.spec.input_shape, self.resize, self.spec.class_names, labels)
+        spec = self.spec
+        request = Request(spec.input_shape, self.resize, spec.class_names, labels, spec.framing)
         return open_data(data, request)
 
     def batch_size(self, dimension: int) -> int:
