@@ -1,4 +1,6 @@
+import html
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,16 @@ def test_the_demo_catches_the_thief_and_certifies_the_substitute(demo):
     before, after = (run.certified_accuracy[1].accuracy for run in (demo.unhardened, demo.hardened))
     assert after > max(0.8, before)
     assert Image.open(demo.plot).width > 1000
+
+
+def test_the_demo_ends_with_a_report_whose_commands_repeat_it(demo, cli):
+    page = html.unescape(demo.report.read_text("utf-8"))
+    assert "The stolen model carries the watermark" in page
+    assert "The innocent model shows no evidence" in page
+    assert "The hardened model: sample images" in page and "Best of the runs" in page
+    commands = [re.sub("<.*?>", "", each) for each in re.findall("<pre>(.*?)</pre>", page)]
+    stolen, _, _, hardened = (cli(*shlex.split(each)[1:], "--json").json for each in commands)
+    assert (stolen["log10_p"], hardened["draws"]) == (demo.stolen.log10_p, demo.hardened.draws)
 
 
 def test_the_command_prints_the_summary(demo, cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,9 @@ from certmark.errors import InputError
 from certmark.files import PathLike, check_output, write_atomically
 from certmark.progress import log
 from certmark.rendering.plots import save_overview
+from certmark.rendering.provenance import Given, Provenance
+from certmark.rendering.report import report
+from certmark.rendering.saving import as_saved
 from certmark.smoothing.certify import CertifyResult, certify
 from certmark.smoothing.harden import harden
 from certmark.training.train import train
@@ -38,12 +42,13 @@ class DemoResult:
     hardened: CertifyResult
     out: Path
     plot: Path
+    report: Path
 
 
 def demo(
     out: PathLike = "certmark-demo", *, seed: int | None = None, device: str = "auto"
 ) -> DemoResult:
-    """Train, mark, steal, verify, harden and certify. The files go to `out`, which is never
+    """Train, mark, steal, verify, harden, certify and report. The files go to `out`, which is never
     overwritten: a second run uses a numbered folder inside it."""
     if not find_spec("mlxtend"):
         raise InputError("the demo needs the extra `demo`: in the checkout, pip install '.[demo]'")
@@ -127,7 +132,37 @@ def demo(
         hardened=runs["hardened"],
         out=folder,
         plot=plot,
+        report=_report(folder, suspects, runs),
     )
+
+
+def _report(
+    folder: Path, suspects: Mapping[str, VerifyResult], runs: Mapping[str, CertifyResult]
+) -> Path:
+    """Each result comes with the command that repeats it on the demo's files."""
+    data = folder / "digits.npz"
+
+    def saved(result: object, command: str, name: str, *options: Given) -> object:
+        model = "", str(folder / f"{name}.safetensors")
+        return as_saved(result, Provenance.now(command, [model, *options]))
+
+    verifying = ("--key", str(folder / "owner.key")), ("--labels-only", None)
+    certifying = {
+        "--data": data,
+        "--noise": _NOISE,
+        "--draws": _DRAWS,
+        "--limit": _CERTIFIED_IMAGES,
+    }
+    results = {
+        f"The {name} model": saved(result, "verify", name, *verifying)
+        for name, result in suspects.items()
+    }
+    for name, run in runs.items():
+        options = (
+            (option, str(each)) for option, each in (certifying | {"--out": run.out}).items()
+        )
+        results[f"The {name} model"] = saved(run, "certify", name, *options)
+    return report(results, out=folder / "report.html", data=data, title="certmark demo").out
 
 
 def _unused_folder(out: Path) -> Path:

@@ -1,7 +1,9 @@
 """The file of finished attacks, from which a run resumes."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from certmark.errors import reading
 from certmark.files import read_progress, write_atomically
@@ -11,14 +13,16 @@ FORMAT = "certmark-attacks"
 BEARABLE_LOSS = 0.05
 """A thief has won if the mark is gone, and no more than this of the accuracy with it."""
 
+Share = Annotated[float, Field(ge=0, le=1)]
+Log10P = Annotated[float, Field(ge=-100_000, le=0)]
 Fate = Literal["survived", "lost", "lost at a cost", "not judged"]
 
 
 class Outcome(Record):
     name: str
-    accuracy: float | None
+    accuracy: Share | None
     """None if the attack itself failed."""
-    log10_p: float | None
+    log10_p: Log10P | None
     score: float | None
     match: bool
     seconds: float

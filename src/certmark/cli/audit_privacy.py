@@ -33,6 +33,7 @@ def audit_privacy(
     ] = None,
     draws: Annotated[int, Option(metavar="N", help="Votes that a smoothed model shows.")] = 100,
     limit: Annotated[int, Option(metavar="N", help="Images to take from each split.")] = 4000,
+    queries: options.Cap = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
     report: Report = None,
@@ -48,6 +49,7 @@ def audit_privacy(
             noise=noise,
             draws=draws,
             limit=limit,
+            queries=queries,
             seed=seed,
             device=device,
         ),
@@ -70,4 +72,6 @@ def _describe(result: "AuditPrivacyResult") -> Iterator[str]:
             rates += _rate(attack.false_positives)
             yield f"{model.name:<22}{model.accuracy:<10.1%}{attack.signal:<13}{rates}"
     yield f"Judged on {result.images // 2:,} members and as many others, with 95% intervals."
+    if result.queries is not None:
+        yield f"Sent {result.queries:,} queries."
     yield "Chance is 50% success, and as many true positives as false, which were aimed at 1%."

@@ -37,4 +37,4 @@ def _describe(result: "DemoResult") -> Iterator[str]:
     columns = result.unhardened.certified_accuracy, result.hardened.certified_accuracy
     for old, new in zip(*columns, strict=True):
         yield f"  {radius_text(new.radius):<9}  {old.accuracy:>9.1%}  {new.accuracy:>10.1%}"
-    yield f"\nThe plot is {result.plot}. The models, key and data lie beside it."
+    yield f"\nThe report is {result.report}. The models, key and data lie beside it."

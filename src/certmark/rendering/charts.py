@@ -12,11 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from certmark.attacks.membership import Rate
 from certmark.attacks.results import BEARABLE_LOSS, Fate
 from certmark.rendering.curves import Curve
 from certmark.rendering.page import Chart
-from certmark.rendering.results import Spread
+from certmark.rendering.results import Rate, Spread
 
 _INK, _GREY, _PALE, _RED, _BLUE = "#1c2430", "#5b6675", "#b4c0cf", "#a8231b", "#1f5a96"
 _LINES = _BLUE, "#c2570c", "#1d7a55", "#7a3e9d", "#8a6d00", _GREY
@@ -24,7 +23,7 @@ _DASHES = "-", "--", "-.", ":"
 _MARKERS = {
     "survived": ("o", _BLUE, "mark found"),
     "lost": ("X", _RED, "mark removed"),
-    "lost at a cost": ("s", "#b07a00", "removed, at over 5 points"),
+    "lost at a cost": ("s", "#b07a00", "removed at a cost"),
     "not judged": ("D", _GREY, "not judged"),
     "innocent": ("^", _GREY, "never marked"),
 }
@@ -83,7 +82,7 @@ def draw_attacks(
     for fate, (marker, colour, label) in _MARKERS.items():
         if chosen := [(-log10_p, share) for _, log10_p, share, its in points if its == fate]:
             evidence, shares = zip(*chosen, strict=True)
-            axes.scatter(evidence, shares, s=42, c=colour, marker=marker, label=label)
+            axes.scatter(evidence, shares, s=42, c=colour, marker=marker, label=label, zorder=3)
     if alpha is not None:
         axes.axvline(-math.log10(alpha), color=_INK, linestyle="--", lw=1, label="threshold, α")
     if marked_accuracy is not None:
@@ -108,14 +107,11 @@ def draw_curves(
     axes: Axes, curves: Mapping[str, Curve], best: Curve | None, norm: str, measure: str
 ) -> None:
     if best is not None:
-        axes.fill_between(*best.corners, color="#e9eef5", label="best of the runs")
+        axes.fill_between(*best.corners, color="#e9eef5", label=" Best of the runs")
     styles = zip(itertools.cycle(_LINES), itertools.cycle(_DASHES))
-    for number, ((name, curve), (colour, dashes)) in enumerate(
-        zip(curves.items(), styles, strict=False), 1
-    ):
-        # Numbered, since a legend drops a label that starts with an underscore.
-        label = f"{number}. {_short(name)}"
-        axes.plot(*curve.corners, dashes, color=colour, lw=1.8, label=label)
+    for (name, curve), (colour, dashes) in zip(curves.items(), styles, strict=False):
+        # The space keeps a name that starts with an underscore, which a legend would drop.
+        axes.plot(*curve.corners, dashes, color=colour, lw=1.8, label=f" {_short(name)}")
     axes.set(xlim=(0, None), ylim=(0, 1.02), xlabel=f"{norm} radius", ylabel=measure)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid()
@@ -140,17 +136,19 @@ def _legend(axes: Axes, wide_columns: int, narrow_columns: int) -> None:
     figure = axes.figure
     assert isinstance(figure, Figure)
     columns = wide_columns if figure.get_figwidth() == _WIDE else narrow_columns
-    legend = figure.legend(loc="outside upper left", ncols=columns, columnspacing=1.2)
+    legend = figure.legend(
+        loc="outside upper left", ncols=columns, columnspacing=1.2, handletextpad=0.4
+    )
     figure.set_figheight(figure.get_figheight() + 0.21 * math.ceil(len(legend.texts) / columns))
 
 
 def _number_points(axes: Axes, points: Mapping[int, tuple[float, float]]) -> None:
-    """Each number goes to the nearest free place, with a line back if that is far."""
+    """Each number goes to the nearest free place, with a line back."""
     axes.figure.draw_without_rendering()  # type: ignore[union-attr]
     taken = axes.transData.transform(list(points.values()))
     room = axes.bbox.padded(-6)
-    turns = np.exp(2j * np.pi * np.arange(12) / 12)
-    offsets = [(each.real, each.imag) for far in range(12, 120, 7) for each in far * turns]
+    turns = np.exp(2j * np.pi * (9 - np.arange(12)) / 12)  # from below, where there is most room
+    offsets = [(each.real, each.imag) for far in range(15, 120, 7) for each in far * turns]
     for (number, point), centre in zip(points.items(), taken.copy(), strict=True):
         free = (
             offset
@@ -160,7 +158,14 @@ def _number_points(axes: Axes, points: Mapping[int, tuple[float, float]]) -> Non
         )
         offset = next(free, offsets[0])
         taken = np.vstack([taken, centre + offset])
-        line = {"arrowstyle": "-", "color": _PALE, "lw": 0.6, "shrinkA": 0, "shrinkB": 3}
+        line = {
+            "arrowstyle": "-",
+            "color": _GREY,
+            "lw": 0.5,
+            "shrinkA": 5,
+            "patchA": None,
+            "shrinkB": 3,
+        }
         axes.annotate(
             str(number),
             point,
@@ -169,9 +174,10 @@ def _number_points(axes: Axes, points: Mapping[int, tuple[float, float]]) -> Non
             ha="center",
             va="center",
             size=8,
-            zorder=0.9,
+            bbox={"color": "white", "pad": 0},
+            zorder=2.5,
             in_layout=False,
-            arrowprops=line if math.hypot(*offset) > 13 else None,
+            arrowprops=line,
         )
 
 

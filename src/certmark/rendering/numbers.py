@@ -15,8 +15,12 @@ def share_text(share: float) -> str:
     return f"{math.floor(round(share * 1000, 9)) / 10:.1f}%"
 
 
+def interval_text(interval: tuple[float, float]) -> str:
+    return f"{share_text(interval[0])} to {math.ceil(interval[1] * 1000) / 1000:.1%}"
+
+
 def share_with_interval(share: float, interval: tuple[float, float]) -> str:
-    return f"{share:.1%} ({share_text(interval[0])} to {math.ceil(interval[1] * 1000) / 1000:.1%})"
+    return f"{share:.1%} ({interval_text(interval)})"
 
 
 def score_text(score: float | None) -> str:

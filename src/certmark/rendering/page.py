@@ -38,7 +38,8 @@ class Table:
     title: str
     caption: str
     heads: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[str | tuple[str, str]]]
+    """A pair is a line, and a smaller one below it."""
     figures: range = range(0)
     """The columns that hold numbers."""
 
@@ -69,6 +70,8 @@ class Details:
     title: str
     result: Saved
     facts: Facts
+    outline: str | None = None
+    """The command as far as the result tells it, for when none was recorded."""
 
 
 @dataclass

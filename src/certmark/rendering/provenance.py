@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,35 +17,33 @@ HIDDEN = "HIDDEN"
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
 # The seed of any run may be the one that made a key's secret.
-_SECRET_OPTION = re.compile("seed|header|token|pass|secret|auth|credential|api.?key")
+_SECRET_OPTION = re.compile("seed|pass|secret|token$")
 # A short secret can be found from its hash, so only files that are known to be none are hashed.
 _HASHED_OPTIONS = {
     *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
     *("--key", "--claim", "--scheme", "--data", "--images", "--outside"),
 }
-_URL = re.compile(r"(https?://)(?:[^\s/]*@)?([^\s?#]*)([?#]\S*)?", re.IGNORECASE)
+_URL = re.compile(r"(https?://)(?:[^\s/?#]*@)?([^\s?#]*)([?#]\S*)?", re.IGNORECASE)
 
 Given = tuple[str, str | None]
 """An option and its value. An argument has the name "", and a flag has no value."""
 
 
 class Provenance(BaseModel):
-    command: str | None
-    """None for a call from Python."""
+    command: str
     time: AwareDatetime
     versions: dict[str, str]
     files: dict[str, str]
     """The SHA-256 of each input file."""
 
     @staticmethod
-    def now(command: str | None = None, given: Sequence[Given] = ()) -> "Provenance":
+    def now(command: str = "", given: Sequence[Given] = ()) -> "Provenance":
         words = (word for name, value in given for word in _words(name, value))
         inputs = (value for name, value in given if value and name in _HASHED_OPTIONS)
         return Provenance(
-            command=command and shlex.join(["certmark", *command.split(), *words]),
+            command=shlex.join(["certmark", *command.split(), *words]),
             time=datetime.now(UTC).replace(microsecond=0),
-            versions={name: version(name) for name in _LIBRARIES}
-            | {"python": platform.python_version(), "platform": platform.platform()},
+            versions=_versions(),
             files=_hashes(inputs),
         )
 
@@ -66,6 +65,13 @@ def all_printable(value: object) -> object:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def _versions() -> dict[str, str]:
+    machine = f"{platform.system()} {platform.machine()}"
+    libraries = {name: version(name) for name in _LIBRARIES}
+    return libraries | {"python": platform.python_version(), "platform": machine}
 
 
 def _words(name: str, value: str | None) -> list[str]:

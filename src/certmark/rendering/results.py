@@ -15,14 +15,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
 from certmark.attacks import results as trials
-from certmark.attacks.membership import Audit
+from certmark.attacks.results import Log10P, Share
 from certmark.errors import InputError, reading, require_known_version
 from certmark.rendering import saving
 from certmark.rendering.provenance import Provenance, all_printable, file_sha256, printable
 from certmark.smoothing.certificates import Certificate, read_certificates
 from certmark.smoothing.smoothed import Description
 
-Share = Annotated[float, Field(ge=0, le=1)]
 Alpha = Annotated[float, Field(gt=0, le=0.5)]
 Count = Annotated[int, Field(ge=0)]
 
@@ -56,7 +55,7 @@ class Spread(BaseModel):
 
 class Verification(Saved):
     match: bool
-    log10_p: Annotated[float, Field(ge=-100_000, le=0)] | None
+    log10_p: Log10P | None
     alpha: Alpha
     queries: Count
     scheme: str
@@ -67,10 +66,14 @@ class Verification(Saved):
     suspect_sha256: str | None
     suspect: str | None = None
     key_id: str | None = None
+    recipient: str | None = None
+    """None too if the owner's own copy matches best."""
     recipients: tuple[str, ...] = ()
     slots: Count = 1
     mapping: tuple[int | None, ...] | None = None
     mapping_by: Literal["procedure", "owner"] = "procedure"
+    suspect_classes: tuple[str, ...] = ()
+    decoys: Count = 0
     reserve: bool = False
     stopped_early: bool = False
     spread: Spread | None = None
@@ -101,10 +104,18 @@ class Point(BaseModel):
     certified: Share
 
 
+class Settings(BaseModel):
+    """From the first line of a certificate file, whose secret is left behind."""
+
+    radii: tuple[FiniteFloat, ...] | None
+    most_draws: int
+    zeta: float
+    iota: float
+    started: str | None = None
+
+
 class Certification(Saved):
     certified_accuracy: tuple[Point, ...] = ()
-    radii: tuple[FiniteFloat, ...] | None = None
-    """Those that the run was asked to settle, if its certificate file is there to say."""
     images: Annotated[int, Field(gt=0)]
     abstained: Count
     draws: Count
@@ -117,6 +128,7 @@ class Certification(Saved):
     certificates_sha256: str
     rows: tuple[Certificate, ...] = ()
     """Empty if the certificate file of a saved result is out of reach."""
+    settings: Settings | None = None
 
     @model_validator(mode="after")
     def _has_figures(self) -> Self:
@@ -125,9 +137,30 @@ class Certification(Saved):
         return self
 
 
+class Rate(BaseModel):
+    value: Share
+    interval: tuple[Share, Share]
+
+
+class MembershipAttack(BaseModel):
+    signal: str
+    success: Rate
+    true_positives: Rate
+    false_positives: Rate
+
+
+class Audit(BaseModel):
+    name: str
+    noise: str | None
+    member_accuracy: Share
+    accuracy: Share
+    attacks: tuple[MembershipAttack, ...] = Field(min_length=1)
+
+
 class PrivacyAudit(Saved):
     models: tuple[Audit, ...] = Field(min_length=1)
     images: Count
+    queries: Count | None = None
 
 
 _RECORDS: dict[str, type[Saved]] = {
@@ -136,6 +169,11 @@ _RECORDS: dict[str, type[Saved]] = {
     "certify": Certification,
     "audit-privacy": PrivacyAudit,
 }
+
+
+class _Heading(BaseModel):
+    version: int
+    job: str
 
 
 def read_results(source: object) -> list[Saved]:
@@ -184,20 +222,21 @@ def _from_file(path: Path) -> Iterator[Saved]:
 
 
 def _from_saved(saved: Mapping[str, Any], path: Path | None) -> Saved:
-    origin = path or "the dict"
+    origin = path or Path("the dict")
     if saved.get("format") != saving.FORMAT:
         raise InputError(f"{origin} is not {_FORMS}: it lacks the format {saving.FORMAT!r}")
-    require_known_version(path, saved["version"], saving.VERSION)
-    if saved.get("job") not in _RECORDS:
-        raise InputError(f"{origin} is not {_FORMS}")
     try:
-        result = _RECORDS[saved["job"]].model_validate(all_printable(saved))
+        heading = _Heading.model_validate(saved)
+        require_known_version(origin, heading.version, saving.VERSION)
+        if heading.job not in _RECORDS:
+            raise InputError(f"{origin} is not {_FORMS}")
+        result = _RECORDS[heading.job].model_validate(all_printable(saved))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the result"
         raise InputError(f"{origin} is damaged: {where}: {first['msg']}") from None
     result.sources = _source(path) if path else {}
-    if isinstance(result, Certification) and not result.rows:
+    if isinstance(result, Certification):
         _find_rows(result, path)
     return result
 
@@ -210,7 +249,6 @@ def _from_certificates(path: Path) -> Certification:
     notes = []
     if len(rows) <= rows[-1].index:
         notes.append("the run was interrupted, and the images that finished first are not typical")
-    # Field by field: the run's first line also holds the secret behind its noise.
     saved = {
         "images": len(rows),
         "abstained": sum(row.prediction is None for row in rows),
@@ -221,7 +259,7 @@ def _from_certificates(path: Path) -> Certification:
         "out": str(path),
         "certificates_sha256": saving.rows_sha256(rows),
         "rows": [row.model_dump() for row in rows],
-        "radii": run.radii,
+        "settings": run.model_dump(include=set(Settings.model_fields)),
         "notes": notes,
         "sources": _source(path),
     }
@@ -241,7 +279,7 @@ def _find_rows(result: Certification, saved_at: Path | None) -> None:
             run, rows = read_certificates(path)
             rows = sorted(rows, key=lambda row: row.index)[: result.images]
             if saving.rows_sha256(rows) == result.certificates_sha256:
-                result.rows, result.radii = tuple(rows), run.radii
+                result.rows, result.settings = tuple(rows), Settings(**dict(run))
                 result.sources |= _source(path)
                 return
 

@@ -30,7 +30,9 @@ class Found:
 def find_samples(run: Certification, data: DataLike) -> Found | None:
     """None if `data` does not hold the very pixels that were certified."""
     spec, rows = run.classifier.spec, _spread_over_radii(run.rows)
-    source = open_data(data, Request(spec.input_shape, True, spec.class_names))
+    source = open_data(
+        data, Request(spec.input_shape, True, spec.class_names, framing=spec.framing)
+    )
     checked = rows or run.rows[:1]
     positions = np.array([row.index for row in checked])
     for split in dict.fromkeys(

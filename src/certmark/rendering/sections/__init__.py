@@ -12,5 +12,5 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def listed(names: Iterable[str]) -> str:
-    *others, last = names
+    *others, last = (f"“{name}”" for name in names)
     return f"{', '.join(others)} and {last}" if others else last

@@ -1,5 +1,6 @@
 """A report on `attack`."""
 
+import shlex
 from collections.abc import Sequence
 from functools import partial
 
@@ -16,11 +17,40 @@ _LIMITS = [
     "It says nothing about any real suspect, or about a model marked with another key.",
 ]
 _FATES = {
-    "survived": "Mark found",
-    "lost": "Mark removed",
-    "lost at a cost": "Mark removed, at over 5 points of accuracy",
+    "survived": "Found",
+    "lost": "Removed",
+    "lost at a cost": "Removed at a cost",
     "not judged": "No verdict",
-    "innocent": "Never marked",
+}
+IN_PLAIN_WORDS = {
+    "none": "the model as it is",
+    "jpeg": "compresses each image",
+    "jpeg-45": "compresses each image hard",
+    "blur": "blurs each image",
+    "median": "smooths each image",
+    "noise": "adds noise to each image",
+    "bit-depth": "uses fewer colours",
+    "flip": "mirrors each image",
+    "shift": "moves each image a little",
+    "rescale": "shrinks and enlarges each image",
+    "prune": "deletes the smallest weights",
+    "quantise": "rounds the weights",
+    "fine-tune": "trains it further",
+    "fine-tune-10x": "trains it further, ten times as hard",
+    "retrain-last-layer": "replaces the last layer",
+    "fine-prune": "deletes idle parts, and trains further",
+    "label-smoothing": "trains further, on softened labels",
+    "regularise": "shrinks the weights, and trains further",
+    "overwrite": "adds a mark of the thief's own",
+    "informed": "retrains where such marks are placed",
+    "extract-soft": "trains a copy on its scores",
+    "extract-hard": "trains a copy on its answers",
+    "extract-soft-across": "trains another design on its scores",
+    "extract-hard-across": "trains another design on its answers",
+    "knockoff": "trains a copy on unrelated images",
+    "data-free": "trains a copy with no real images",
+    "harden": "trains a copy under noise",
+    "transfer": "retrains it for another task",
 }
 
 
@@ -33,10 +63,10 @@ def attacks_section(results: Sequence[Attacks]) -> Section:
         rows += [(each, "innocent") for each in result.innocent]
         section.verdicts.append(_verdict(about, result))
         section.exhibits += _exhibits(about, result, rows)
-        section.details.append(Details(name, result, _facts(result)))
+        section.details.append(Details(name, result, _facts(result), _outline(result)))
         section.records += [
             {"job": "attack", "run": name, "attack": each.name, "result": _result(each, fate)}
-            | each.model_dump(exclude={"name", "note"})
+            | each.model_dump(exclude={"name"})
             for each, fate in rows
         ]
     return section
@@ -48,25 +78,25 @@ def _verdict(about: str, result: Attacks) -> Verdict:
         [each.name for each in attacks if each.fate(result.accuracy) == fate]
         for fate in ("survived", "lost", "lost at a cost", "not judged")
     )
-    text = []
+    text = ["Each attack is a simulated theft of the marked model, which is then tested."]
     untouched = [each.fate(result.accuracy) for each in result.attacks if each.name == "none"]
     if absent := "lost" in untouched:
         text.append("The mark was not found even in the untouched model: check the model and key.")
     elif "survived" in untouched:
         text.append("The mark was found in the untouched model.")
-    if survived:
-        text.append(f"It was still found after {counted(len(survived), 'simulated theft')}.")
     if lost:
         cost = "" if result.accuracy is None else ", for at most 5 points of accuracy"
-        text.append(f"It was removed by {listed(lost)}{cost}.")
+        text.append(f"The mark was removed by {listed(lost)}{cost}.")
     if costly:
-        text.append(f"{listed(costly)} removed it, but cost the thief over 5 points of accuracy.")
+        text.append(
+            f"With {listed(costly)}, the thief lost the mark, and over 5 points of accuracy."
+        )
     if unjudged:
         text.append(f"There is no verdict on {listed(unjudged)}.")
     if accused := [each.name for each in result.innocent if each.match]:
-        text.append(f"{listed(accused)} matched too, though given as never marked.")
+        text.append(f"The mark was also found in {listed(accused)}, given as never marked.")
     elif any(each.log10_p is not None for each in result.innocent):
-        text.append(f"Of {counted(len(result.innocent), 'unmarked model')}, none matched.")
+        text.append("No unmarked model that was tested showed the mark.")
 
     judged = len(attacks) - len(unjudged)
     if not judged:
@@ -80,22 +110,28 @@ def _verdict(about: str, result: Attacks) -> Verdict:
 
 
 def _exhibits(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) -> list[Exhibit]:
+    proved = any(each.log10_p is not None for each, _ in rows)
+    caption = "Accuracies are rounded down."
+    if proved:
+        caption += (
+            " The p-value, rounded up, is the most chance that a model made without the mark has "
+            "of agreeing with it so well. “At a cost” is for over 5 points of accuracy."
+        )
     table = Table(
         f"{about}Each attack",
-        "A smaller p-value is stronger evidence. Accuracies are rounded down, and p-values up.",
-        ("", "Attack", "Accuracy", "p-value", "Score", "Result"),
+        caption,
+        ("", "Attack", "Accuracy", "p-value" if proved else "Score", "The mark"),
         [
             (
                 str(number),
-                each.name,
+                (each.name, "never marked" if fate == "innocent" else _meaning(each)),
                 "" if each.accuracy is None else share_text(each.accuracy),
-                "" if each.log10_p is None else p_value_text(each.log10_p),
-                "" if each.score is None else score_text(each.score),
+                _evidence(each),
                 _result(each, fate),
             )
             for number, (each, fate) in enumerate(rows, 1)
         ],
-        figures=range(2, 5),
+        figures=range(2, 4),
     )
     points = [
         (number, each.log10_p, each.accuracy, fate)
@@ -112,10 +148,27 @@ def _exhibits(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) 
     return [chart(f"{about}Accuracy against evidence", caption, draw, 3.6), table]
 
 
+def _meaning(outcome: Outcome) -> str:
+    return "; ".join(filter(None, (IN_PLAIN_WORDS.get(outcome.name), outcome.note)))
+
+
+def _evidence(outcome: Outcome) -> str:
+    if outcome.log10_p is not None:
+        return p_value_text(outcome.log10_p)
+    return "" if outcome.score is None else score_text(outcome.score)
+
+
 def _result(outcome: Outcome, fate: str) -> str:
-    if fate == "innocent" and outcome.match:
-        return "Given as never marked, and matches"
-    return f"{_FATES[fate]}: {outcome.note}" if outcome.note else _FATES[fate]
+    if fate != "innocent" or outcome.log10_p is None:
+        return _FATES.get(fate, _FATES["not judged"])
+    return "FOUND" if outcome.match else "Not found"
+
+
+def _outline(result: Attacks) -> str:
+    names = shlex.quote(",".join(each.name for each in result.attacks))
+    alpha = f" --alpha {result.alpha!r}" * (result.alpha is not None)
+    scores = " --use-scores" * bool(result.used_scores)
+    return f"certmark attack MODEL --key KEY --data DATA --attacks {names}{alpha}{scores} OPTIONS"
 
 
 def _facts(result: Attacks) -> Facts:

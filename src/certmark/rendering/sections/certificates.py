@@ -1,6 +1,7 @@
 """A report on runs of `certify`."""
 
 import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePath
@@ -74,7 +75,7 @@ def certificates_section(results: Sequence[Certification], data: DataLike | None
             run.notes += ("no training image is shown, since a watermark's probes are among them",)
         if not run.rows:
             run.notes += ("the certificate file was not found, so only a few radii are known",)
-        section.details.append(Details(name, run, _facts(run)))
+        section.details.append(Details(name, run, _facts(run), _outline(run)))
         section.records += _records(name, run, classes)
     return section
 
@@ -83,10 +84,18 @@ def _is_labelled(run: Certification) -> bool:
     return (run.rows[0].label if run.rows else run.certified_accuracy[0].accuracy) is not None
 
 
+def _asked(run: Certification) -> Sequence[float]:
+    return (run.settings.radii or ()) if run.settings else ()
+
+
+def _reported(run: Certification) -> Sequence[float]:
+    return [each.radius for each in run.certified_accuracy] or _asked(run)
+
+
 def _radii(runs: Sequence[Certification], curves: Sequence[Curve]) -> list[float]:
     """Those that the runs reported on, or else round ones."""
-    each_runs = [[each.radius for each in run.certified_accuracy] or run.radii for run in runs]
-    radii = {radius for its in each_runs for radius in its or ()}
+    each_runs = [*map(_reported, runs)]
+    radii = {radius for its in each_runs for radius in its}
     if not all(each_runs) or (len(runs) > 1 and len(radii) > _MOST_RADII):
         largest = max(curve.radii.max(initial=0) for curve in curves)
         ticks = MaxNLocator(_MOST_RADII - 1, steps=[1, 2.5, 5, 10]).tick_values(0, largest)
@@ -95,8 +104,7 @@ def _radii(runs: Sequence[Certification], curves: Sequence[Curve]) -> list[float
 
 
 def _verdict(name: str, run: Certification, curve: Curve, radii: Sequence[float]) -> Verdict:
-    asked = [each.radius for each in run.certified_accuracy] or run.radii or radii
-    radius = min((each for each in asked if each > 0), default=0.0)
+    radius = min((each for each in _reported(run) or radii if each > 0), default=0.0)
     share, norm = float(curve.at([radius])[0]), norm_text(run.norm)
     right = "right and " * _is_labelled(run)
     headline = (
@@ -150,29 +158,31 @@ def _comparison(
         "radius. Pixels run from 0 to 1"
         + (f", and the {ball} radius {_NORMS[norm]}." if norm in _NORMS else ".")
     )
-    if any(run.radii for run in runs.values()):
+    if any(map(_asked, runs.values())):
         caption += " A run that was asked for certain radii understates the others."
     images = {tuple(row.image for row in run.rows) or run.images for run in runs.values()}
     best = Curve.best_of(list(curves.values())) if len(runs) > 1 and len(images) == 1 else None
-    rows = {f"{at}. {name}": curve for at, (name, curve) in enumerate(curves.items(), 1)}
+    rows = list(curves.items())
     about = "The robust score is the area under a curve: larger is better."
     if best is not None:
-        rows["Best of the runs"] = best
+        rows.append(("Best of the runs", best))
         about += " The best of the runs takes the highest at each radius, and is no one classifier."
     elif len(runs) > 1:
         about += " These runs are not known to be on the same images, so they are not combined."
+    grid = [("", *(f"Radius {radius_text(each)}" for each in radii), "Robust score")]
+    for name, curve in rows:
+        grid.append((name, *map(share_text, curve.at(radii)), radius_text(curve.area)))
+    if len(grid) <= len(grid[0]):  # a page has more room for rows than for columns
+        grid = [*zip(*grid, strict=True)]
     draw = partial(draw_curves, curves=curves, best=best, norm=ball, measure=measure)
     return [
         chart(f"{measure.capitalize()} against {ball} radius", caption, draw, 3),
         Table(
             f"{measure.capitalize()} at each {ball} radius",
             f"{about} All figures are rounded down.",
-            ("Run", *map(radius_text, radii), "Robust score"),
-            [
-                (name, *map(share_text, curve.at(radii)), radius_text(curve.area))
-                for name, curve in rows.items()
-            ],
-            figures=range(1, len(radii) + 2),
+            grid[0],
+            grid[1:],
+            figures=range(1, len(grid[0])),
         ),
     ]
 
@@ -202,12 +212,17 @@ def _class_name(index: int | None, classes: Sequence[str]) -> str | None:
 
 
 def _facts(run: Certification) -> Facts:
-    about = run.classifier
+    about, endpoint = run.classifier, run.classifier.endpoint
+    started = run.settings.started if run.settings else None
+    times = [each for each in (started, *(row.time for row in run.rows)) if each]
     said = about.spec.model_dump(exclude={"class_names", "input_shape"}, exclude_none=True)
     clean = run.clean_accuracy
     return {
-        "Classifier": about.name,
-        "Classifier's SHA-256": about.sha256,
+        "Classifier": endpoint.address if endpoint else about.name,
+        "Asked": f"from {min(times)} to {max(times)}" if times else None,
+        "Assumed": endpoint.assumption if endpoint else None,
+        "Noisy pixels were": endpoint.rounding if endpoint else None,
+        "Hash of what ran": about.sha256,
         "Substitute for": about.substitute_for,
         "Behind the denoiser": (about.base.sha256 or "no hash") if about.base else None,
         "Runtime": f"{about.runtime}, {about.precision}",
@@ -223,6 +238,23 @@ def _facts(run: Certification) -> Facts:
         "Bounds": ", ".join(sorted({r.bound for r in run.rows if r.prediction is not None}))
         or None,
     }
+
+
+def _outline(run: Certification) -> str:
+    settings = run.settings
+    options = {
+        "noise": run.classifier.noise,
+        "norm": f"{run.norm:.15g}",
+        "radii": ",".join(map(repr, _asked(run))),
+        "draws": settings.most_draws if settings else "DRAWS",
+        "alpha": run.alpha,
+        "limit": run.images,
+        "zeta": settings and settings.zeta != 1 and repr(settings.zeta),
+        "iota": settings and settings.iota,
+        "queries": run.queries or (run.classifier.endpoint and "QUERIES"),
+    }
+    words = (each for name, value in options.items() if value for each in (f"--{name}", str(value)))
+    return f"certmark certify MODEL --data DATA --out FILE {shlex.join(words)}"
 
 
 def _records(name: str, run: Certification, classes: Sequence[str]) -> Iterator[dict[str, Cell]]:

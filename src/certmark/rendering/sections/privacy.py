@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from certmark.attacks.membership import Attack, Audit, Rate
 from certmark.rendering.charts import chart, draw_rates
-from certmark.rendering.numbers import share_text, share_with_interval
+from certmark.rendering.numbers import interval_text, share_text
 from certmark.rendering.page import Details, Exhibit, Section, Table, Verdict
-from certmark.rendering.results import PrivacyAudit
+from certmark.rendering.results import Audit, MembershipAttack, PrivacyAudit, Rate
 from certmark.rendering.sections import distinct
 
+_OUTLINE = "certmark audit-privacy MODEL --data DATA --limit {} OPTIONS"
 _LIMITS = [
     "Finding no leak does not prove a model private, or compliant with any law. The figures are "
     "averages, and an unusual image may be easier to recognise.",
@@ -31,13 +31,15 @@ def privacy_section(results: Sequence[PrivacyAudit]) -> Section:
         attacks = [(model, attack) for model, audit in models.items() for attack in audit.attacks]
         section.verdicts += [_verdict(about, *each) for each in models.items()]
         section.exhibits += _exhibits(about, attacks)
-        facts = {"Images": f"{result.images:,} that were trained on, and as many others"}
+        facts = {
+            "Images": f"{result.images:,} that were trained on, and as many others",
+            "Queries": None if result.queries is None else f"{result.queries:,}",
+        }
         for model, audit in models.items():
-            facts[f"Accuracy, {model}"] = (
-                f"{share_text(audit.member_accuracy)} on the first, {share_text(audit.accuracy)} "
-                "on the others" + (f", under {audit.noise}" if audit.noise else "")
-            )
-        section.details.append(Details(name, result, facts))
+            seen, new = share_text(audit.member_accuracy), share_text(audit.accuracy)
+            noise = f", under {audit.noise}" if audit.noise else ""
+            facts[f"Accuracy, {model}"] = f"{seen} on training images, {new} on others{noise}"
+        section.details.append(Details(name, result, facts, _OUTLINE.format(result.images)))
         section.records += [
             {"job": "audit-privacy", "run": name, "model": model, "attack": attack.signal}
             | {
@@ -54,9 +56,10 @@ def privacy_section(results: Sequence[PrivacyAudit]) -> Section:
 
 def _verdict(about: str, name: str, audit: Audit) -> Verdict:
     best = max(audit.attacks, key=lambda attack: attack.success.value)
+    success, interval = _cell(best.success)
     text = (
         "Asked whether an image was trained on, the best attack was right "
-        f"{_rate(best.success)} of the time. Guessing gives 50%."
+        f"{success} of the time (95% interval: {interval}). Guessing gives 50%."
     )
     telling = [
         each
@@ -75,7 +78,7 @@ def _verdict(about: str, name: str, audit: Audit) -> Verdict:
     return Verdict("No leak found", "plain", headline, text)
 
 
-def _exhibits(about: str, attacks: Sequence[tuple[str, Attack]]) -> list[Exhibit]:
+def _exhibits(about: str, attacks: Sequence[tuple[str, MembershipAttack]]) -> list[Exhibit]:
     rates = [(model, attack.signal, attack.success) for model, attack in attacks]
     return [
         chart(
@@ -90,16 +93,16 @@ def _exhibits(about: str, attacks: Sequence[tuple[str, Attack]]) -> list[Exhibit
             "columns are for a cautious attacker, who aims to name only 1% of the other images.",
             ("Model and attack", "Right guesses", "Training images named", "Others named"),
             [
-                (f"{model}, {attack.signal}", *map(_rate, _rates(attack).values()))
+                ((model, f"by {attack.signal}"), *map(_cell, _rates(attack).values()))
                 for model, attack in attacks
             ],
         ),
     ]
 
 
-def _rates(attack: Attack) -> dict[str, Rate]:
+def _rates(attack: MembershipAttack) -> dict[str, Rate]:
     return {name: each for name, each in vars(attack).items() if isinstance(each, Rate)}
 
 
-def _rate(rate: Rate) -> str:
-    return share_with_interval(rate.value, rate.interval)
+def _cell(rate: Rate) -> tuple[str, str]:
+    return f"{rate.value:.1%}", interval_text(rate.interval)

@@ -26,7 +26,7 @@ def verification_section(results: Sequence[Verification]) -> Section:
             )
             draw = partial(draw_spread, spread=result.spread, match=result.match)
             section.exhibits.append(chart(f"{name}, against innocent models", caption, draw, 2.1))
-        section.details.append(Details(name, result, _facts(result)))
+        section.details.append(Details(name, result, _facts(result), _outline(result)))
         section.records.append(
             {"job": "verify", "run": name, "recipients": ", ".join(result.recipients)}
             | result.model_dump(include={"match", "log10_p", "alpha", "queries", "score"})
@@ -43,20 +43,18 @@ def _verdict(name: str, result: Verification) -> Verdict:
             f"The {result.score_name} is {score_text(result.score)}. The scheme {result.scheme} "
             "has no proved error rate, so an innocent model may score as highly.",
         )
-    chance = f"{odds_text(result.log10_p)} (p ≤ {p_value_text(result.log10_p)})"
+    p_value = p_value_text(result.log10_p)
+    chance = f"{odds_text(result.log10_p)} (p ≤ {p_value})"
     needed = odds_text(math.log10(result.alpha))
     if not result.match:
         return Verdict(
             "No evidence",
             "plain",
             f"{name} shows no evidence of the watermark.",
-            f"The chance that an innocent model agrees with the mark this well is up to {chance}. "
-            f"A match needs {needed} or less.",
+            f"Chance alone is not ruled out: p ≤ {p_value}, where a match needs "
+            f"{result.alpha:g} ({needed}) or less.",
         )
-    headline = f"{name} carries the watermark."
-    if result.recipients:
-        copies = "copy" if len(result.recipients) == 1 else "copies"
-        headline = f"{headline[:-1]} of the {copies} made for {listed(result.recipients)}."
+    headline = f"{name} carries the watermark{_whose(result)}."
     text = (
         "Its answers follow the secret coin tosses that made the mark. The chance that a model "
         f"made without the mark agrees this well is at most {chance}. A match needs {needed} or "
@@ -65,6 +63,16 @@ def _verdict(name: str, result: Verification) -> Verdict:
     if result.slots > 1:
         text += f" That allows for comparing it with {result.slots:,} differently marked copies."
     return Verdict("Match", "alert", headline, text)
+
+
+def _whose(result: Verification) -> str:
+    copies = []
+    if result.recipient is None and result.slots > 1:
+        copies.append("the owner's own copy")
+    if result.recipients:
+        noun = "copy" if len(result.recipients) == 1 else "copies"
+        copies.append(f"the {noun} made for {listed(result.recipients)}")
+    return " and".join(f" of {each}" for each in copies)
 
 
 def _limits(results: Sequence[Verification]) -> Iterator[str]:
@@ -97,17 +105,20 @@ def _limits(results: Sequence[Verification]) -> Iterator[str]:
         yield "Without a match, a suspect is not proved innocent: a mark can be worn away."
 
 
+def _outline(result: Verification) -> str:
+    flags = {
+        "--labels-only": not result.used_scores,
+        "--stop-early": result.stopped_early,
+        "--reserve": result.reserve,
+    }
+    given = (flag for flag, is_given in flags.items() if is_given)
+    return " ".join(["certmark verify SUSPECT --key KEY --alpha", repr(result.alpha), *given])
+
+
 def _facts(result: Verification) -> Facts:
-    mapping = None
-    if result.mapping is not None:
-        pairs = (
-            f"{its}→{'none' if ours is None else ours}" for its, ours in enumerate(result.mapping)
-        )
-        chooser = "the owner" if result.mapping_by == "owner" else "a procedure blind to the coins"
-        mapping = f"{', '.join(pairs)}; chosen by {chooser}"
     return {
         "Suspect": result.suspect,
-        "Suspect's SHA-256": result.suspect_sha256,
+        "Hash of what ran": result.suspect_sha256,
         "Key's public hash": result.key_id,
         "Scheme": f"{result.scheme}, with {result.coins:,} coins"
         if result.coins
@@ -117,8 +128,21 @@ def _facts(result: Verification) -> Facts:
         "Threshold, α": f"{result.alpha:g}",
         "Score": f"{score_text(result.score)} ({result.score_name})",
         "Queries": f"{result.queries:,}"
+        + f", of which {result.decoys:,} were decoys" * (result.decoys > 0)
         + ", stopping once the evidence sufficed" * result.stopped_early
         + ", from the key's reserve" * result.reserve,
         "Answers used": "labels and scores" if result.used_scores else "labels alone",
-        "Suspect's classes": mapping,
+        "Suspect's classes": _mapping(result),
     }
+
+
+def _mapping(result: Verification) -> str | None:
+    if result.mapping is None:
+        return None
+    names = dict(enumerate(result.suspect_classes))
+    pairs = (
+        f"{names.get(its, its)} → {'none' if ours is None else ours}"
+        for its, ours in enumerate(result.mapping)
+    )
+    chooser = "the owner" if result.mapping_by == "owner" else "a procedure blind to the coins"
+    return f"paired with the marked model's by {chooser}: {', '.join(pairs)}"

@@ -1,0 +1,31 @@
+import hashlib
+import shlex
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from certmark.rendering.provenance import Provenance, printable
+
+PART = st.text("ab1:=&@%.-_+", max_size=6)
+
+
+@given(PART, PART, st.sampled_from(["", "/", "/v2/models/m"]), st.sampled_from("?#"), PART, PART)
+def test_no_credential_in_a_url_is_shown(user, password, path, mark, before, after):
+    url = f"https://{user}SECRET:SECRET{password}@host:80{path}{mark}{before}SECRET{after}SECRET"
+    assert printable(f"at {url} today") == f"at https://host:80{path}?HIDDEN today"
+
+
+@given(st.text(min_size=1).filter(lambda name: "://" not in name))
+def test_a_name_stays_one_word_of_the_command(name):
+    command = Provenance.now("certify", [("--out", name), ("--stop-early", None)]).command
+    assert shlex.split(command) == ["certmark", "certify", "--out", name, "--stop-early"]
+
+
+def test_secrets_are_neither_shown_nor_hashed(tmp_path):
+    code, phrase = tmp_path / "net.py", tmp_path / "phrase"
+    code.write_text("code")
+    phrase.write_text("short")
+    options = [("--seed", "918273"), ("--token-env", "NAME"), ("--passphrase-file", str(phrase))]
+    found = Provenance.now("verify", [("", f"{code}:Net"), ("--data", str(tmp_path)), *options])
+    assert found.command.endswith("--seed HIDDEN --token-env NAME --passphrase-file HIDDEN")
+    assert found.files == {str(code): hashlib.sha256(b"code").hexdigest()}
