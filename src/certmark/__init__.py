@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from certmark.noise.custom import custom_noise as custom_noise
     from certmark.rendering.radius_curves import plot_radii as plot_radii
     from certmark.rendering.report import report as report
+    from certmark.serving.serve import serve as serve
     from certmark.smoothing.certify import certify as certify
     from certmark.smoothing.harden import harden as harden
     from certmark.smoothing.noise_search import tune_noise as tune_noise
@@ -54,6 +55,7 @@ _HOMES = {
     "predict": "smoothing.predict",
     "radius": "smoothing.radius",
     "report": "rendering.report",
+    "serve": "serving.serve",
     "train": "training.train",
     "tune_noise": "smoothing.noise_search",
     "verify": "watermark.verify",

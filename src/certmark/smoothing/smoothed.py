@@ -96,6 +96,7 @@ class Smoothed:
         self, base: Classifier, sampler: Sampler, shape: Shape, precision: str | None = None
     ) -> None:
         self.notes: list[str] = []
+        self._voter: Voter | None = None
         self._sampler, self._shape, self._canaries = sampler, shape, canaries(shape)
         # The canaries alone settle how outputs are read, so the classifier is the same on any data.
         base.query(self._canaries)
@@ -153,7 +154,10 @@ class Smoothed:
     def sample(
         self, jobs: Iterable[Job], secret: bytes, most_draws: int, paid: PaidVotes | None = None
     ) -> Iterator[tuple[int, Verdict]]:
-        for index, verdict in sample_all(jobs, self._voter(most_draws, paid), secret):
+        if self.classifier.remote is not None:
+            self._voter = RemoteVoter(self.classifier, self._sampler, self._shape, 0, paid)
+        self._voter = self._voter or self._local_voter(most_draws)
+        for index, verdict in sample_all(jobs, self._voter, secret):
             if not isinstance(self.classifier.backend, OnnxBackend):  # a graph cannot change
                 self._check(
                     slice(None, None, 3), "the model's answers changed during the run", paid
@@ -172,10 +176,8 @@ class Smoothed:
             self.notes.append(f"PyTorch ran the model, which is slower, because {error}")
             return base
 
-    def _voter(self, most_draws: int, paid: PaidVotes | None) -> Voter:
+    def _local_voter(self, most_draws: int) -> Voter:
         classifier, backend = self.classifier, self.classifier.backend
-        if classifier.remote is not None:
-            return RemoteVoter(classifier, self._sampler, self._shape, 0, paid)
         gives_scores = classifier.reading is not None and classifier.reading.outputs != "labels"
         free = classifier.meter.budget is None
         on_cuda = isinstance(backend, ModuleBackend) and backend.device.type == "cuda"

@@ -4,7 +4,6 @@ import json
 import re
 import time
 import weakref
-import zlib
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -14,11 +13,10 @@ import httpx
 
 from certmark.errors import RunError
 from certmark.models.endpoints.address import Address, printable
-from certmark.models.endpoints.wire import Message
+from certmark.models.endpoints.wire import Malformed, Message, unpacked
 
 MOST_REPLY_BYTES = 32 * 2**20
 _IDLE_SECONDS = 2  # under servers' usual 5, or a request would meet a closing connection
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _TRITON_BATCH_LIMIT = re.compile(r"batch-size must be <= \d")
 
 
@@ -102,14 +100,12 @@ class Connection:
             self._check_size(len(body))
             if time.monotonic() > deadline:
                 raise httpx.ReadTimeout("the reply trickles")
-        if not body or response.headers.get("content-encoding", "identity").lower() == "identity":
-            return bytes(body)
         try:
-            unpacked = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, MOST_REPLY_BYTES + 1)
-        except zlib.error:
-            raise RunError(f"{self.address} sent a compressed reply that is not gzip") from None
-        self._check_size(len(unpacked))
-        return unpacked
+            plain = unpacked(Message(bytes(body), response.headers), MOST_REPLY_BYTES).body
+        except Malformed as error:
+            raise RunError(f"a reply from {self.address} cannot be read: {error}") from None
+        self._check_size(len(plain))
+        return plain
 
     def _check_size(self, size: int) -> None:
         if size > MOST_REPLY_BYTES:

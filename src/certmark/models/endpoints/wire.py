@@ -7,6 +7,7 @@ them, and a header gives the object's length.
 import base64
 import json
 import math
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -25,6 +26,7 @@ DATATYPES = {
 }
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 _LENGTH_BYTES = 4
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 Tensors = Mapping[str, NDArray[Any]]
 Shaped = TypeVar("Shaped", bound=BaseModel)
@@ -62,6 +64,17 @@ class _Tensor(Strict):
     shape: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=8)]
     parameters: _Parameters | None = None
     data: Any = None
+
+
+def unpacked(message: Message, most_bytes: int) -> Message:
+    """Without any compression. Unpacking stops one byte past the limit."""
+    if not message.body or message.headers.get("content-encoding", "identity") == "identity":
+        return message
+    try:
+        body = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(message.body, most_bytes + 1)
+    except zlib.error:
+        raise Malformed("it is compressed, but not by gzip or deflate") from None
+    return Message(body, message.headers)
 
 
 def parse_json(text: bytes) -> Any:

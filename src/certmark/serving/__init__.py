@@ -1,0 +1,1 @@
+"""A smoothed classifier as an HTTP service."""

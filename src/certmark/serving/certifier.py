@@ -1,0 +1,94 @@
+"""Certifying the images of one request, by the classifier and the proof that `certify` uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark.data.images import Batch, to_batch
+from certmark.data.pictures import decode_picture
+from certmark.errors import InputError
+from certmark.models.classifier import Classifier
+from certmark.noise import Noise, sampler_for
+from certmark.randomness import new_secret
+from certmark.smoothing.proofs import proof_for
+from certmark.smoothing.smoothed import QUERIES_AT_START, QUERIES_PER_VERDICT, Smoothed, noise_for
+from certmark.stats.stopping import Verdict
+from certmark.stats.thresholds import with_thresholds
+
+MOST_UPLOAD_PIXELS = 64_000_000
+
+
+@dataclass(frozen=True)
+class Answer:
+    prediction: int | None
+    """None: abstained."""
+    class_name: str | None
+    abstained: bool
+    radius: float
+    alpha: float
+    draws: int
+
+
+class Certifier:
+    """Not for several threads at once."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        noise: str | Noise | None,
+        *,
+        norm: float,
+        draws: int,
+        alpha: float,
+        zeta: float,
+        iota: float,
+        precision: str | None,
+    ) -> None:
+        self._sampler = sampler_for(noise_for(model, noise))
+        if model.spec.input_shape is None:
+            raise InputError("the model does not say its input shape; give --input-shape")
+        self.shape, self.norm = model.spec.input_shape, f"{norm:.15g}"
+        self._proof = proof_for(self._sampler, norm, int(np.prod(self.shape)), (), draws, alpha)
+        self._thresholds, self._cost = (zeta, iota), draws + QUERIES_PER_VERDICT
+        model.meter.require_room(QUERIES_AT_START + self._cost, "--draws")
+        self._smoothed = Smoothed(model, self._sampler, self.shape, precision)
+        # A caller's radius is about the tensor that they sent, so none is resized.
+        self._model = replace(self._smoothed.classifier, resize=False)
+        self.alpha, self.description = self._proof.alpha, self._smoothed.description
+        self.notes = tuple(self._smoothed.notes)
+
+    def can_afford(self, images: int) -> bool:
+        meter = self._model.meter
+        return meter.budget is None or meter.sent + images * self._cost <= meter.budget
+
+    def from_tensor(self, tensor: NDArray[Any]) -> Batch:
+        return self._model.open_data(tensor, labels=False).load(None, ["all"]).batch()
+
+    def from_files(self, files: Sequence[bytes]) -> Batch:
+        framing = self._model.spec.framing
+        pictures = [
+            decode_picture(file, self.shape, framing=framing, most_pixels=MOST_UPLOAD_PIXELS)
+            for file in files
+        ]
+        return to_batch(np.stack(pictures))
+
+    def check(self, images: Batch) -> None:
+        self._sampler.check([images])
+
+    def answers(self, images: Batch) -> list[Answer]:
+        jobs = (
+            (index, image, with_thresholds(self._proof.sample(None), *self._thresholds))
+            for index, image in enumerate(images)
+        )
+        # Whoever knew the noise could build an image on which the votes mislead.
+        verdicts = dict(self._smoothed.sample(jobs, new_secret("serve", None), 0))
+        return [self._answer(verdicts[index]) for index in range(len(images))]
+
+    def _answer(self, verdict: Verdict) -> Answer:
+        number, names = verdict.prediction, self._model.spec.class_names or ()
+        name = None if number is None else names[number] if number < len(names) else str(number)
+        radius, _ = self._proof.radius(verdict)
+        return Answer(number, name, number is None, radius, self.alpha, verdict.draws)
