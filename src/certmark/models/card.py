@@ -1,7 +1,12 @@
 """What certmark's own model file says of itself."""
 
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal
 
+from certmark.errors import InputError, require_known_version
+from certmark.files import KEY_ENTRY
 from certmark.models.spec import Record, Spec
 from certmark.noise import Noise, parse_noise
 from certmark.noise.custom import stored_noise
@@ -33,3 +38,12 @@ class Card(Record):
         if self.noise_table is None:
             return parse_noise(self.noise)
         return stored_noise(self.noise, self.noise_table)
+
+
+def card_in(metadata: Mapping[str, str], path: Path) -> Card | None:
+    if KEY_ENTRY in metadata:
+        raise InputError(f"{path} is a watermark key, not a model")
+    if CARD_ENTRY not in metadata:
+        return None
+    require_known_version(path, json.loads(metadata[CARD_ENTRY])["version"], 1)
+    return Card.model_validate_json(metadata[CARD_ENTRY])

@@ -51,6 +51,9 @@ def export(
     different classifier, which `certify` certifies as itself.
     """
     classifier = as_classifier(model, "cpu")
+    backend = classifier.backend
+    if not isinstance(backend, ModuleBackend | OnnxBackend):
+        raise InputError("this model can only be queried; export needs a PyTorch or ONNX model")
     path = check_output(out, suffixes=[".onnx"], inputs=classifier.files)
     card = classifier.card
     noise = classifier.noise_or_own(noise)
@@ -64,11 +67,8 @@ def export(
     if shape is None:
         raise InputError("the model does not say its input shape; give --input-shape or --data")
     classifier.query(canaries(shape))
-    backend = classifier.backend
     if isinstance(backend, ModuleBackend):
         backend = to_onnx(classifier, shape)
-    if not isinstance(backend, OnnxBackend):
-        raise InputError("a function can only be queried; export needs a PyTorch or ONNX model")
 
     graph, agreement, notes = onnx.load_model_from_string(backend.graph), None, []
     if int8 and images:

@@ -15,21 +15,25 @@ from certmark.errors import InputError, reading, require_at_least
 from certmark.files import PathLike
 from certmark.models.architectures import DENOISER
 from certmark.models.backend import Backend, FunctionBackend
-from certmark.models.card import Card
+from certmark.models.card import Card, card_in
 from certmark.models.classifier import Classifier
 from certmark.models.denoised import behind_denoiser, on_device
+from certmark.models.hf_models import open_hf
 from certmark.models.meter import Meter
 from certmark.models.module import ModuleBackend
+from certmark.models.onnx_files import read_graph
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.spec import Spec
-from certmark.models.storage import card_in, load_weights, read_model_file
+from certmark.models.state_dicts import Weights, file_and_part
+from certmark.models.storage import read_model_file
+from certmark.models.timm_models import open_timm
 from certmark.models.user_code import build_from_code, is_url, names_code
 
 ModelSource: TypeAlias = PathLike | nn.Module | Callable[[torch.Tensor], Any]
 ModelLike: TypeAlias = ModelSource | Classifier
-"""A path, `file.py:factory`, a module, a function, or what `load_model` made of one."""
+"""MODEL as on the command line, a module, a function, or what `load_model` made of one."""
 
-_FORMS = "a certmark .safetensors file, an .onnx file, or file.py:factory with --weights"
+_FORMS = "a certmark .safetensors file, an .onnx file, file.py:factory, timm:NAME, hf:NAME or a URL"
 
 
 def load_model(
@@ -58,7 +62,7 @@ def load_model(
     A denoiser's file needs the `base` model that it goes in front of, which the rest then describe.
     """
     described = model if base is None else base
-    opened = _open(described, None if weights is None else Path(weights))
+    opened = _open(described, None if weights is None else Path(weights), input_shape)
     if opened.card and opened.card.architecture == DENOISER and base is None:
         raise InputError(f"{model} is a denoiser; give the model behind it as --base MODEL")
     backend, card = opened.backend, opened.card
@@ -76,9 +80,11 @@ def load_model(
     spec = opened.spec.updated(said)
     declared = card.spec.input_shape if card else None
     if isinstance(backend, OnnxBackend):
-        found_shape, found_layout = backend.declared(spec.layout)
-        declared = found_shape or declared
-        spec = spec.updated({"layout": found_layout})
+        found = backend.completed(spec.model_copy(update={"input_shape": None}))
+        declared, spec = (
+            found.input_shape or declared,
+            found.updated({"input_shape": spec.input_shape}),
+        )
     if declared and spec.input_shape and spec.input_shape != declared:
         raise InputError(
             f"--input-shape is {shape_text(spec.input_shape)}, "
@@ -94,7 +100,7 @@ def load_model(
         arguments=_arguments(opened, options),
         resize=opened.resize or input_shape is not None,
     )
-    return loaded if base is None else behind_denoiser(_open(model, None), loaded)
+    return loaded if base is None else behind_denoiser(_open(model), loaded)
 
 
 def as_classifier(
@@ -119,53 +125,67 @@ def _arguments(opened: Classifier, options: dict[str, Any]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _open(model: ModelLike, weights: Path | None) -> Classifier:
+def _open(
+    model: ModelLike, weights: Path | None = None, shape: Sequence[int] | None = None
+) -> Classifier:
     if weights is None and isinstance(model, Classifier):
         return model
     if weights is None and isinstance(model, str) and is_url(model):
         from certmark.models.endpoints import endpoint
 
         return endpoint(model)
-    opened = _open_local(model, weights)
+    opened = _open_local(model, weights, shape)
     if isinstance(model, str | os.PathLike):
         return replace(opened, arguments=(os.fspath(model),))
     return opened
 
 
-def _open_local(model: ModelLike, weights: Path | None) -> Classifier:
+def _open_local(model: ModelLike, weights: Path | None, shape: Sequence[int] | None) -> Classifier:
+    if isinstance(model, str) and model.startswith("timm:"):
+        return open_timm(model.removeprefix("timm:"), weights, shape)
+    if isinstance(model, str) and model.startswith("hf:"):
+        return open_hf(model.removeprefix("hf:"), weights)
     if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
         built, origin = build_from_code(os.fspath(model))
         if isinstance(built, nn.Module):
-            card = load_weights(built, weights) if weights else None
-            files = (weights,) if weights else ()
-            return Classifier(
-                ModuleBackend.of(built, origin), card.spec if card else Spec(), card, files
-            )
+            return _filled(ModuleBackend.of(built, origin), weights)
         if weights is None:
             return Classifier(FunctionBackend(built), name=f"built by the source {origin[:16]}")
     if weights is not None:
-        raise InputError("--weights goes with a PyTorch module given as file.py:factory")
+        raise InputError(
+            "--weights goes with a PyTorch module: file.py:factory, timm:NAME or hf:NAME"
+        )
     if isinstance(model, nn.Module):
         return Classifier(ModuleBackend.of(model))
     if isinstance(model, str | os.PathLike):
-        backend, card = _read(Path(model))
-        return Classifier(backend, card.spec if card else Spec(), card, (Path(model),))
+        backend, card, files = _read(Path(model))
+        return Classifier(backend, card.spec if card else Spec(), card, files)
     if not callable(model):
         raise InputError(f"a model is a path, a module or a function, not {type(model).__name__}")
     return Classifier(FunctionBackend(model))
 
 
-def _read(path: Path) -> tuple[Backend, Card | None]:
+def _filled(backend: ModuleBackend, weights: Path | None) -> Classifier:
+    if weights is None:
+        return Classifier(backend)
+    saved = Weights.read(weights)
+    saved.fill(backend.module)
+    return Classifier(backend, saved.card.spec if saved.card else Spec(), saved.card, (saved.path,))
+
+
+def _read(given: Path) -> tuple[Backend, Card | None, tuple[Path, ...]]:
+    path, output = file_and_part(given)
     match path.suffix.lower():
         case ".onnx":
-            graph = OnnxBackend.read(path)
             with reading(path, "an ONNX model"):
-                return graph, card_in(graph.metadata, path)
+                file = read_graph(path, output)
+                graph = OnnxBackend(file.graph)
+                return graph, card_in(graph.metadata, path), file.files
         case ".safetensors":
-            return read_model_file(path)
+            return *read_model_file(given), (given,)
         case ".py":
             raise InputError(f"name the class or function that builds the model: {path}:NAME")
-        case ".pt" | ".pth" | ".pt2" | ".ts" | ".pkl" if path.exists():
+        case ".pt" | ".pth" | ".pt2" | ".ts" | ".pkl" | ".ckpt" | ".bin" if path.exists():
             raise InputError(
                 f"opening {path} as a model could run code; export it to ONNX, or give a state "
                 "dict with the code that builds it: file.py:factory --weights FILE"

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -66,7 +66,7 @@ class ModuleBackend:
         """The user's module is never moved: a copy is."""
         if device == self.device:
             return self
-        return ModuleBackend(copy.deepcopy(self.module).to(device), device, self.origin)
+        return replace(self, module=copy.deepcopy(self.module).to(device), device=device)
 
     @cached_property
     def dtype(self) -> torch.dtype:

@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,23 @@ import onnx
 import onnxruntime
 import torch
 from numpy.typing import NDArray
-from onnx.external_data_helper import load_external_data_for_model
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
-from certmark.data.images import Batch, Shape
-from certmark.errors import InputError, reading
-from certmark.models.spec import Layout
+from certmark.data.images import Batch
+from certmark.errors import InputError
+from certmark.models.onnx_files import external_tensors
+from certmark.models.onnx_outputs import answer_output
+from certmark.models.spec import Spec
 
 _INPUT_TYPES = {
     "tensor(float)": "float32",
     "tensor(double)": "float64",
     "tensor(float16)": "float16",
+    "tensor(uint8)": "uint8",
+    "tensor(int8)": "int8",
 }
+_CHANNELS = 1, 3
+_SHAPE_ERRORS = runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException
 _QUANTISED = ("Quantize", "QLinear", "Integer")
 
 
@@ -35,76 +40,120 @@ class OnnxBackend:
         self.graph = graph
         self.sha256 = hashlib.sha256(graph).hexdigest()
         self.workers = max(1, torch.get_num_threads() // threads_per_call)
+        model = onnx.load_model_from_string(graph)
+        if any(external_tensors(model)):  # ONNX Runtime would look in the working folder
+            raise InputError("the ONNX graph refers to weights that are not in it")
+        bodies = [model.graph.node, *(function.node for function in model.functions)]
+        self.operators = {operator for nodes in bodies for operator in _operators(nodes)}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads_per_call
         options.log_severity_level = 4  # its errors reach us as exceptions
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        if len(inputs) != 1 or len(outputs) != 1:
+        inputs = self._session.get_inputs()  # without the weights that old exporters list
+        if len(inputs) != 1:
+            names = ", ".join(each.name for each in inputs)
             raise InputError(
-                f"the ONNX graph has {len(inputs)} inputs and {len(outputs)} outputs, not one each"
+                f"the ONNX graph takes {len(inputs)} inputs ({names}), not only images"
             )
         if inputs[0].type not in _INPUT_TYPES:
-            raise InputError(f"the ONNX graph takes {inputs[0].type}, not floating-point images")
-        self._input, self._dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
+            raise InputError(f"the ONNX graph takes {inputs[0].type}, not float or 8-bit images")
+        self._input, self._dtype = inputs[0].name, np.dtype(_INPUT_TYPES[inputs[0].type])
+        self._output = answer_output(model.graph, self._session.get_outputs())
         sides = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape]
-        self._fixed_batch, *self._sides = sides or [None] * 4
-
-    @staticmethod
-    def read(path: Path) -> "OnnxBackend":
-        with reading(path, "an ONNX model"):
-            graph = path.read_bytes()
-            model = onnx.load_model_from_string(graph)
-            size = model.ByteSize()
-            load_external_data_for_model(model, str(path.parent))
-            # With external weights taken in, the hash covers them. Otherwise it is the file's.
-            return OnnxBackend(graph if model.ByteSize() == size else model.SerializeToString())
+        self._batched = not _is_one_image(sides)
+        self._fixed_batch, *self._sides = (sides or [None] * 4) if self._batched else [1, *sides]
 
     @property
     def metadata(self) -> dict[str, str]:
         return dict(self._session.get_modelmeta().custom_metadata_map)
 
-    @cached_property
-    def operators(self) -> set[str]:
-        model = onnx.load_model_from_string(self.graph)
-        bodies = [model.graph.node, *(function.node for function in model.functions)]
-        return {operator for nodes in bodies for operator in _operators(nodes)}
-
     @property
     def precision(self) -> str:
         quantised = any(word in name for name in self.operators for word in _QUANTISED)
-        return "int8" if quantised else self._dtype
+        if quantised:
+            return "int8"
+        return self._dtype.name if self._dtype.kind == "f" else "float32"
 
-    def declared(self, layout: Layout | None) -> tuple[Shape | None, Layout | None]:
-        """The input's shape and layout, as far as the graph shows them."""
-        if len(self._sides) != 3:
-            return None, layout
-        first, middle, last = self._sides
-        layout = layout or ("nhwc" if last in (1, 3) and first not in (1, 3) else "nchw")
-        if first is None or middle is None or last is None:
-            return None, layout
-        return ((last, first, middle) if layout == "nhwc" else (first, middle, last)), layout
+    def completed(self, spec: Spec) -> Spec:
+        """`spec`, with the shape and layout that the graph shows, and what its input type needs."""
+        sides, layout = self._sides, spec.layout
+        if len(sides) == 2:  # grey images, without a channel axis
+            sides = [1, *sides]
+        elif len(sides) == 3:
+            last = sides[2] in _CHANNELS and sides[0] not in _CHANNELS
+            layout = layout or ("nhwc" if last else "nchw")
+            sides = [sides[2], *sides[:2]] if layout == "nhwc" else sides
+        shape = sides if len(sides) == 3 and None not in sides else None
+        spec = spec.updated({"input_shape": shape, "layout": layout})
+        if self._dtype.kind == "f":
+            return spec
+        lowest = np.iinfo(self._dtype).min
+        needed = {
+            "clip": (0, 1),
+            "pixel_scale": 255,
+            "mean": (-lowest,) if lowest else None,
+            "std": None,
+        }
+        for name, value in needed.items():
+            if getattr(spec, name) not in (None, value):
+                raise InputError(
+                    f"the ONNX graph takes whole {self._dtype} pixels; "
+                    f"leave out --{name.replace('_', '-')}"
+                )
+        return spec.updated(needed)
 
     def feeds(self, batch: Batch) -> list[dict[str, NDArray[Any]]]:
         """The calls that cover `batch`. If the graph's batch size is fixed, the last is padded."""
-        inputs = np.ascontiguousarray(batch, self._dtype)
+        return self._feeds(batch, self._fixed_batch)
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        size = self._fixed_batch
+        if size is not None or len(batch) == 1:
+            return self._run(batch, size)
+        with suppress(*_SHAPE_ERRORS):
+            if (outputs := self._run(batch, None)).shape[:1] == (len(batch),):
+                return outputs
+        # An export may declare any batch size, and still reshape as for its one example.
+        outputs = self._run(batch, 1)
+        self._fixed_batch = 1
+        return outputs
+
+    def _feeds(self, batch: Batch, size: int | None) -> list[dict[str, NDArray[Any]]]:
+        inputs = np.ascontiguousarray(
+            batch if self._dtype.kind == "f" else np.rint(batch), self._dtype
+        )
         if len(self._sides) == 1:
             inputs = inputs.reshape(len(inputs), -1)
-        elif len(self._sides) == 2:  # grey images, without a channel axis
+        elif len(self._sides) == 2:
             inputs = inputs.squeeze(1 if inputs.shape[1] == 1 else 3)
-        if self._fixed_batch is None:
+        if size is None:
             return [{self._input: inputs}]
-        size = self._fixed_batch
+        if not self._batched:
+            return [{self._input: image} for image in inputs]
         starts = range(0, len(inputs), size)
         return [{self._input: inputs.take(range(at, at + size), 0, mode="wrap")} for at in starts]
 
-    def run(self, batch: Batch) -> NDArray[Any]:
-        outputs = [np.asarray(self._session.run(None, feed)[0]) for feed in self.feeds(batch)]
-        if self._fixed_batch is None:
+    def _run(self, batch: Batch, size: int | None) -> NDArray[Any]:
+        feeds = self._feeds(batch, size)
+        outputs = [_as_array(self._session.run([self._output], feed)[0]) for feed in feeds]
+        if size is None:
             return outputs[0]
-        return np.concatenate([each.reshape(self._fixed_batch, -1) for each in outputs])[
-            : len(batch)
-        ]
+        # The batch axis may have been squeezed away.
+        tables = [each if each.shape[:1] == (size,) else each.reshape(size, -1) for each in outputs]
+        return np.concatenate(tables)[: len(batch)]
+
+
+def _is_one_image(sides: list[int | None]) -> bool:
+    """Whether the input has no batch axis. Three grey images at a time are taken for one colour."""
+    return len(sides) == 1 or (
+        len(sides) == 3 and (sides[0] == 3 or (sides[2] in _CHANNELS and sides[0] not in (None, 1)))
+    )
+
+
+def _as_array(output: Any) -> NDArray[Any]:
+    if isinstance(output, list) and output and isinstance(output[0], dict):  # scikit-learn's
+        return np.array([[row[label] for label in sorted(row)] for row in output])
+    return np.asarray(output)
 
 
 def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:

@@ -1,42 +1,41 @@
-"""Weights and certmark's own model file, on disk. Reading them runs no code."""
+"""Writing a model in the form that it came in, and reading certmark's own model file."""
 
 import base64
 import io
-import json
-import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from pickle import UnpicklingError
 
 import safetensors.torch
 import torch
-from safetensors import safe_open
 from torch import nn
 
-from certmark.errors import InputError, RunError, one_line, reading, require_known_version
-from certmark.files import KEY_ENTRY, PathLike, check_output, write_atomically
+from certmark.errors import InputError, RunError, reading
+from certmark.files import PathLike, check_output, write_atomically
 from certmark.models.architectures import DENOISER, Denoiser, build
 from certmark.models.backend import Backend
-from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, Card
+from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, Card, card_in
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
+from certmark.models.hf_models import HfBackend, check_folder_output, save_folder
 from certmark.models.module import ModuleBackend
 from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.state_dicts import read_safetensors
 
 OWN_SUFFIXES = (".safetensors",)
-STATE_DICT_SUFFIXES = (".safetensors", ".pt", ".pth")
+STATE_DICT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 _LARGEST_GRAPH = 70_000_000  # as base64, it must fit safetensors' 100 MB header
 
 
 def read_model_file(path: Path) -> tuple[Backend, Card]:
     with reading(path, "a certmark model"):
-        tensors, metadata = _read_safetensors(path)
+        tensors, metadata = read_safetensors(path)
         card = card_in(metadata, path)
         if card is None or not (card.architecture or GRAPH_ENTRY in metadata):
             raise InputError(
-                f"{path} holds only weights; give the model as file.py:factory --weights {path}"
+                f"{path} holds only weights; give the model as file.py:factory, timm:NAME or "
+                f"hf:NAME, with --weights {path}"
             )
         if card.architecture is None:
             return OnnxBackend(base64.b64decode(metadata[GRAPH_ENTRY])), card
@@ -51,32 +50,22 @@ def read_model_file(path: Path) -> tuple[Backend, Card]:
         return ModuleBackend.of(network.eval()), card
 
 
-def load_weights(module: nn.Module, path: Path) -> Card | None:
-    """Fill `module` from a state dict, and return the card if certmark wrote the file."""
-    with reading(path, "weights"):
-        if path.suffix.lower() == ".safetensors":
-            tensors, metadata = _read_safetensors(path)
-        else:
-            tensors, metadata = _read_pickled(path), {}
-        card = card_in(metadata, path)
-    try:
-        module.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise InputError(f"the weights in {path} do not fit the model: {one_line(error)}") from None
-    return card
-
-
 def check_weights_output(
     classifier: Classifier, out: PathLike, inputs: Iterable[Path | None]
 ) -> Path:
     """Refuse, before any work, a place where `save_model` cannot write a copy of this model."""
+    if _is_folder(classifier):
+        return check_folder_output(out, inputs)
     suffixes = OWN_SUFFIXES if classifier.card else STATE_DICT_SUFFIXES
     return check_output(out, suffixes=suffixes, inputs=[*inputs, *classifier.files])
 
 
 def save_model(classifier: Classifier, path: Path) -> None:
-    """With a card, certmark's own file. Without, a plain state dict that says nothing else."""
+    """With a card, certmark's own file. Without, a state dict or folder that says nothing else."""
     assert isinstance(classifier.backend, ModuleBackend)
+    if isinstance(classifier.backend, HfBackend) and _is_folder(classifier):
+        save_folder(classifier.backend, path)
+        return
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in classifier.backend.module.state_dict().items()
@@ -88,6 +77,10 @@ def save_model(classifier: Classifier, path: Path) -> None:
         torch.save(tensors, file)
         content = file.getvalue()
     write_atomically(path, content)
+
+
+def _is_folder(classifier: Classifier) -> bool:
+    return isinstance(classifier.backend, HfBackend) and classifier.card is None
 
 
 def _metadata(classifier: Classifier) -> dict[str, str] | None:
@@ -102,38 +95,3 @@ def _metadata(classifier: Classifier) -> dict[str, str] | None:
             if len(graph) <= _LARGEST_GRAPH:
                 metadata[GRAPH_ENTRY] = base64.b64encode(graph).decode()
     return metadata
-
-
-def card_in(metadata: Mapping[str, str], path: Path) -> Card | None:
-    if KEY_ENTRY in metadata:
-        raise InputError(f"{path} is a watermark key, not a model")
-    if CARD_ENTRY not in metadata:
-        return None
-    require_known_version(path, json.loads(metadata[CARD_ENTRY])["version"], 1)
-    return Card.model_validate_json(metadata[CARD_ENTRY])
-
-
-def _read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    with safe_open(path, "pt") as file:
-        names = file.keys()
-        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
-
-
-def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
-    refusal = InputError(
-        f"{path} is not a plain state dict, and loading anything more could run code; "
-        "save it with torch.save(model.state_dict(), FILE), or export the model to ONNX"
-    )
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(
-                name.endswith(("constants.pkl", "archive_format")) for name in archive.namelist()
-            ):
-                raise refusal  # TorchScript or .pt2
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except UnpicklingError:
-        raise refusal from None
-    if not isinstance(tensors, dict):
-        raise refusal
-    return tensors

@@ -1,0 +1,156 @@
+"""`hf:NAME`: an image classifier that transformers builds. None of its repository's code runs."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+
+from certmark.errors import CertmarkError, InputError, needing_extra, one_line
+from certmark.files import PathLike, check_output
+from certmark.models.classifier import Classifier
+from certmark.models.hf_processors import preprocessing_of
+from certmark.models.module import ModuleBackend
+from certmark.models.state_dicts import Weights
+from certmark.randomness import digest
+
+_NOT_ABOUT_THE_NETWORK = "_name_or_path", "transformers_version", "id2label", "label2id"
+
+
+@dataclass(frozen=True)
+class HfBackend(ModuleBackend):
+    processor: Any = None
+
+
+def open_hf(name: str, weights: Path | None) -> Classifier:
+    saved, folder = Weights.read(weights) if weights else None, Path(name).expanduser()
+    if folder.is_file() or (name.startswith(("/", ".", "~")) and not folder.is_dir()):
+        raise InputError(f"hf: takes a hub name or a folder, and {folder} is not a folder")
+    if folder.is_dir() and not (folder / "config.json").exists():
+        raise InputError(f"{folder} has no config.json; give a folder that save_pretrained wrote")
+    with needing_extra("hf", f"hf:{name}"):
+        import transformers
+    try:
+        with _quietly():
+            module, processor = _load(
+                transformers,
+                str(folder) if folder.is_dir() else name,
+                filled_later=saved is not None,
+            )
+            found = preprocessing_of(
+                processor, getattr(module.config, "num_channels", 3), f"hf:{name}"
+            )
+    except (CertmarkError, MemoryError):
+        raise
+    except UnpicklingError:
+        raise InputError(f"the weights of hf:{name} are a pickle that could run code") from None
+    except Exception as error:
+        raise InputError(f"cannot open hf:{name}: {one_line(error)}") from error
+    if found.blue_first:
+        module.register_forward_pre_hook(_put_blue_first)
+    files = tuple(sorted(folder.iterdir())) if folder.is_dir() else ()
+    settings = module.config.to_dict()
+    network = {key: settings[key] for key in sorted(settings.keys() - _NOT_ABOUT_THE_NETWORK)}
+    origin = digest(repr((network, found.blue_first))).hex()
+    backend = HfBackend(module.eval(), torch.device("cpu"), origin, processor=processor)
+    spec, card = found.spec.updated({"class_names": _class_names(module.config)}), None
+    if saved:
+        saved.fill(module)
+        files, card = (*files, saved.path), saved.card
+    return Classifier(backend, card.spec if card else spec, card, files, resize=True)
+
+
+def _load(transformers: Any, place: str, *, filled_later: bool) -> tuple[Any, Any]:
+    config, _ = transformers.PreTrainedConfig.get_config_dict(place)
+    if config.get("model_type") not in transformers.CONFIG_MAPPING and "auto_map" in config:
+        raise InputError(
+            f"hf:{place} needs code from its repository, which certmark never runs; "
+            "if you trust that code, build the model in file.py:factory"
+        )
+    if config.get("quantization_config"):  # its loaders fetch and run kernels
+        raise InputError(f"hf:{place} is quantised; give the model in floating point, or as ONNX")
+    if (
+        config.get("problem_type") in ("multi_label_classification", "regression")
+        and len(config.get("id2label", ())) != 1
+    ):
+        raise InputError(
+            f"hf:{place} does not pick one class: multi-label models are not supported"
+        )
+    module, report = transformers.AutoModelForImageClassification.from_pretrained(
+        place,
+        trust_remote_code=False,
+        weights_only=True,
+        attn_implementation="eager",  # left to the config, this can name code on the hub
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    if report["missing_keys"] and not filled_later:  # transformers would make them up
+        raise InputError(
+            f"hf:{place} is not a trained image classifier: it has no weights for "
+            + ", ".join(sorted(report["missing_keys"])[:3])
+        )
+    return module, transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+
+
+def _put_blue_first(_: object, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Calls by keyword, as with what the processor returns, are left alone."""
+    return tuple(images.flip(1) for images in inputs)
+
+
+def _class_names(config: Any) -> list[str] | None:
+    names = [str(config.id2label[number]) for number in sorted(config.id2label)]
+    made_up = names == [f"LABEL_{number}" for number in range(len(names))]
+    return None if made_up or len(names) < 2 else names
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers draws bars and tables of its own, also into logs."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def check_folder_output(out: PathLike, inputs: Iterable[Path | None]) -> Path:
+    """A new or empty folder: one that holds anything is never replaced."""
+    folder = Path(out)
+    if folder.suffix.lower() in (".safetensors", ".pt", ".pth", ".bin", ".onnx"):
+        raise InputError(f"an hf: model is written as a folder, and {folder} names a file")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists; an hf: model is written to a new or empty folder")
+    for source in inputs:
+        if source is not None and source.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{source} would lie in {folder}, which you will hand to others")
+    check_output(folder.resolve().with_name(".certmark-draft"))
+    return folder.resolve() if folder.name in ("", "..") else folder
+
+
+def save_folder(backend: HfBackend, out: Path) -> None:
+    """As `save_pretrained` writes any model, and all of it or nothing."""
+    folder = out.resolve()
+    draft = folder.with_name(f".certmark-{secrets.token_hex(8)}.part")
+    module: Any = backend.module
+    try:
+        with _quietly():
+            module.save_pretrained(draft)
+            backend.processor.save_pretrained(draft)
+        for path in draft.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.replace(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
