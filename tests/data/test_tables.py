@@ -44,13 +44,14 @@ def saved(folder, text):
         table("Labels,\nExported 2024-01-02,\n,\nFile Name,Class\n", footer=",\n,\n"),
         table("Our pets\n", footer="# the end\n"),
         table(",path,label\n", "{at},{path},{label}.0\n"),
+        table(row="{path},{label}.000000000000000000e+00\n"),
         table("0,1\n", "{path},{label}\n"),
         table("id,species,photo,,\n", "{at},{name},{path},,\n"),
         table("label , path , notes\n", '{name} , "{path}" , "one, two\nthree"\n'),
         table("", "{path} {label}\n"),
         table("", "{name};{path}\n"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_table_reads_alike_however_it_was_saved(pets, text):
     assert holds(read(saved(pets, text)), PHOTOS, LABELS)
@@ -90,9 +91,13 @@ def test_whatever_the_csv_module_writes_is_read_back(pets, ends, mark, quoting, 
         (table("path,colour,kind\n", "{path},red,{name}\n"), "2 columns that could be"),
         ("id,label\n1,cat\n", "no column of picture paths"),
         ("", "no column of picture paths"),
+        (table(footer="cat/5.png,cat.\n"), "'cat' and 'cat.'"),
+        (table(footer="cat/5.png,cat\0\n"), "line 8 .* control character"),
+        (table(row="{path},{label}\n", footer="cat/5.png,about 2\n"), "'about 2' once"),
+        (table("path,label,split\n", "{path},0,test\n", "cat/5.png,0,tset"), "line 8 .* 'tset'"),
         ("cat/5.png,猫\nant/0.png,狗".encode("gbk"), "save it as CSV UTF-8"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_what_is_wrong_or_unclear_is_named(pets, text, cause):
     with pytest.raises(InputError, match=cause):

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from charset_normalizer import from_bytes
 
 from certmark.data.archives import Entry, opened
 from certmark.data.images import Images
-from certmark.data.labels import LABEL_COLUMNS, labelled_images, name_key
+from certmark.data.labels import LABEL_COLUMNS, labelled_images
 from certmark.data.pictures import SUFFIXES, Files, Pictures
 from certmark.data.request import Request, Splits, split_named
 from certmark.errors import InputError
@@ -30,8 +31,8 @@ _PATH_COLUMNS = (
 _SPLIT_COLUMNS = "split", "set", "subset", "data_set", "dataset", "partition"
 _ROW_NUMBERS = re.compile(r"|#|no\.?|row|index|(.*_)?id|unnamed.*")
 _NO_LABEL = re.compile(r"|-1|[-\u2013\u2014?]|#.*[!?]|NA|(?i:#?n/a|nan|null)")
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"\+?(\d+)([.,](0|00|0{4,})(e\+00)?)?")  # 1.000 may be a thousand
+_NUMBER = re.compile(r"[-+]?(\d*[.,]?\d+(e[-+]?\d+)?|inf)", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r".*[.,]\d{3}")
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = "NFC", "NFD"
 
 
@@ -77,8 +78,8 @@ def open_table(path: Entry, request: Request) -> Splits:
         if header and any(line.cells[len(header) :]):
             raise InputError(f"{where} has more cells than the header; put quotes around text")
         split = "all" if split_column is None else line[split_column]
-        if not split:
-            raise InputError(f"{where} names no split")
+        if split_column is not None and not split_named(split):
+            raise InputError(f"{where} has the split {split!r}; write train, val or test")
         row = _Row(line.number, line[pictures], _label(line[labels], where))
         splits.setdefault(split_named(split) or split, []).append(row)
     every_label = [row.label for rows in splits.values() for row in rows if row.label]
@@ -201,11 +202,14 @@ def _label_column(
 def _label(cell: str, where: str) -> str | None:
     if _NO_LABEL.fullmatch(cell):
         return None
-    if whole := _WHOLE_NUMBER.fullmatch(cell):
-        return whole[1]
-    if _NUMBER.fullmatch(cell):
-        raise InputError(f"{where} has the label {cell}; labels are names, or whole numbers from 0")
-    return cell
+    if re.search(r"[\x00-\x1f]", cell):
+        raise InputError(f"{where} has a control character or a line break in its label, {cell!r}")
+    if cell.isdecimal() or not _NUMBER.fullmatch(cell):
+        return cell
+    number = float(cell.replace(",", "."))
+    if number < 0 or not number.is_integer() or _MAYBE_THOUSANDS.fullmatch(cell):
+        raise InputError(f"{where} has the label {cell}; write names, or whole numbers from 0")
+    return str(int(number))
 
 
 def _read(path: Entry, rows: Sequence[_Row], names: Sequence[str], request: Request) -> Images:
@@ -213,7 +217,7 @@ def _read(path: Entry, rows: Sequence[_Row], names: Sequence[str], request: Requ
     if labels and (bare := next((row for row in rows if not row.label), None)):
         raise InputError(f"line {bare.line} of {path} has no label, and other lines have")
     if request.class_names is None:
-        _refuse_two_spellings(path, names)
+        _refuse_slips(path, names)
     base = _base(path, rows[0])
     files = [_file(base, row) or _refuse_missing(path, base, row) for row in rows]
     pixels = Pictures(Files(files), request.shape, request.framing)
@@ -222,15 +226,20 @@ def _read(path: Entry, rows: Sequence[_Row], names: Sequence[str], request: Requ
     return labelled_images(pixels, labels, None, request, str(path), names)
 
 
-def _refuse_two_spellings(path: Entry, names: Sequence[str]) -> None:
-    """Letters such as A and a are two classes. Cat and cat may be a slip, or may be two."""
+def _refuse_slips(path: Entry, names: Sequence[str]) -> None:
+    """A slip in typing would make a new class, and renumber the rest. A and a are two letters."""
+    counts = Counter(unicodedata.normalize("NFC", name) for name in names)
+    mostly_numbers = 2 * sum(map(str.isdecimal, names)) > len(names)
     spellings: dict[str, str] = {}
-    for name in dict.fromkeys(unicodedata.normalize("NFC", name) for name in names):
-        if len(name) > 1 and (other := spellings.setdefault(name_key(name), name)) != name:
-            raise InputError(
-                f"{path} has both the labels {other!r} and {name!r}; "
-                "spell them alike, or list the model's classes in --classes FILE"
-            )
+    for name, count in counts.items():
+        key = re.sub(r"[\s._]", "", unicodedata.normalize("NFKC", name).casefold())
+        if len(name) > 1 and (other := spellings.setdefault(key, name)) != name:
+            slip = f"both the labels {other!r} and {name!r}"
+        elif mostly_numbers and count == 1 and not name.isdecimal():
+            slip = f"the label {name!r} once, among numbers"
+        else:
+            continue
+        raise InputError(f"{path} has {slip}; correct it, or list the model's classes in --classes")
 
 
 def _base(path: Entry, first: _Row) -> Entry:
