@@ -57,6 +57,13 @@ def test_a_table_reads_alike_however_it_was_saved(pets, text):
     assert holds(read(saved(pets, text)), PHOTOS, LABELS)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_the_first_character_does_not_sway_the_encoding(pets, encoding):
+    for start in "#.~_é€\n1":
+        text = table(f"{start} our pets\n", "./{path},{name}\n")
+        assert read(saved(pets, text.encode(encoding))).class_names == tuple(PETS)
+
+
 @given(
     st.lists(st.text('xyzé猫,;|" ', max_size=5), min_size=3, max_size=3),
     st.sampled_from(",;\t|"),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -111,7 +112,9 @@ def _fit(sample: str, delimiter: str) -> tuple[int, bool, bool]:
 def _read_lines(path: Entry) -> list[_Line]:
     with opened(path, "a CSV file") as file:
         # So small a sample leaves nothing to statistics, which mistake UTF-8 in mixed scripts.
-        decoded = from_bytes(file.read(), steps=1, chunk_size=1, cp_isolation=_ENCODINGS).best()
+        decoded = from_bytes(
+            file.read(), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
+        ).best()
         text = str(decoded)
         if decoded is None or (decoded.encoding == "cp1252" and _WORD_OF_ACCENTS.search(text)):
             raise InputError(f"{path} is neither Unicode nor Western text; save it as CSV UTF-8")
