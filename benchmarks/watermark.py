@@ -19,9 +19,10 @@ from certmark.randomness import digest
 from certmark.rendering.numbers import p_value_text, score_text
 from certmark.rendering.plots import save_figure
 from certmark.watermark.evidence import log10_p
-from certmark.watermark.key import Key, toss
-from certmark.watermark.scheme import Suspect
+from certmark.watermark.key import toss
+from certmark.watermark.key_file import open_key
 from certmark.watermark.schemes.unlearning import Unlearning
+from certmark.watermark.suspect import Suspect
 
 INNOCENTS = ("mlp", 101), ("mlp", 102), ("small-cnn", 103), ("lenet", 104)
 SECRETS = 250
@@ -66,7 +67,7 @@ def against_attacks(given, owner, data, thief, innocents):
 def against_innocents(folder, innocents):
     """New coins need no embedding: a secret is all that changes."""
     key, figure = (
-        Key.load(folder / "unlearning-0.key"),
+        open_key(folder / "unlearning-0.key"),
         Figure(figsize=(4.5, 4), layout="constrained"),
     )
     axes, p_values = figure.add_subplot(), []

@@ -8,6 +8,7 @@ from certmark.errors import InputError as InputError
 from certmark.errors import RunError as RunError
 
 if TYPE_CHECKING:
+    from certmark import claim as claim
     from certmark.attacks.attack import attack as attack
     from certmark.attacks.membership import audit_privacy as audit_privacy
     from certmark.data.loading import load_data as load_data
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from certmark.smoothing.radius import radius as radius
     from certmark.team import distributed as distributed
     from certmark.training.train import train as train
+    from certmark.watermark.keeping import key as key
     from certmark.watermark.mark import mark as mark
     from certmark.watermark.scheme import Finding as Finding
     from certmark.watermark.scheme import Scheme as Scheme
@@ -48,6 +50,7 @@ _HOMES = {
     "export": "models.exporting",
     "harden": "smoothing.harden",
     "inspect": "models.inspection",
+    "key": "watermark.keeping",
     "load_data": "data.loading",
     "load_model": "models.loading",
     "mark": "watermark.mark",
@@ -63,12 +66,14 @@ _HOMES = {
 
 
 def __dir__() -> list[str]:
-    return ["CertmarkError", "InputError", "RunError", *_HOMES]
+    return ["CertmarkError", "InputError", "RunError", "claim", *_HOMES]
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "claim":
+            return import_module("certmark.claim")
         if name not in _HOMES:
             raise AttributeError(f"module 'certmark' has no attribute {name!r}")
         return getattr(import_module(f"certmark.{_HOMES[name]}"), name)

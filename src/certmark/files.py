@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from platformdirs import user_cache_path
 from safetensors import SafetensorError, safe_open
 
 from certmark.errors import InputError, reading, require_known_version
@@ -35,7 +36,12 @@ def check_output(
 
 
 def write_atomically(
-    path: Path, content: bytes, *, private: bool = False, replace: bool = True
+    path: Path,
+    content: bytes,
+    *,
+    private: bool = False,
+    replace: bool = True,
+    amends_key: bool = False,
 ) -> None:
     """Write all of `content` or nothing. Without `replace`, raises FileExistsError."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,12 +53,17 @@ def write_atomically(
             file.flush()
             os.fsync(file.fileno())
         if replace:
-            _refuse_to_replace_key(path)
+            if not amends_key:
+                _refuse_to_replace_key(path)
             draft.replace(path)
         else:
             os.link(draft, path)  # unlike a rename, fails if another run got there first
     finally:
         draft.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CERTMARK_CACHE") or user_cache_path("certmark")).expanduser()
 
 
 def read_progress(path: Path | None, format_name: str, command: str) -> bytes | None:

@@ -110,6 +110,6 @@ def test_bad_input(cli, files, command, cause, tmp_path, monkeypatch):
 
 
 def test_a_crash_is_never_read_as_no_evidence(cli, files, monkeypatch):
-    monkeypatch.setattr("certmark.watermark.verify.log10_p", None)
+    monkeypatch.setattr("certmark.watermark.tracing.log10_p", None)
     result = cli("verify", files["model"], "--key", files["key"])
     assert (result.status, result.err.count("\n")) == (3, 1)

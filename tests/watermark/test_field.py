@@ -8,9 +8,10 @@ import certmark
 from certmark.randomness import digest
 from certmark.watermark import evidence
 from certmark.watermark.field import Field
-from certmark.watermark.key import Key, toss
-from certmark.watermark.scheme import Suspect
+from certmark.watermark.key import toss
+from certmark.watermark.key_file import open_key
 from certmark.watermark.schemes.unlearning import Unlearning
+from certmark.watermark.suspect import Suspect
 
 DATA = {"train": task(12_000, contrast=7), "test": task(4000, seed=1, contrast=7)}
 
@@ -23,7 +24,7 @@ def original():
 @pytest.fixture(scope="module")
 def marked(original, tmp_path_factory):
     key = tmp_path_factory.mktemp("field") / "key"
-    return certmark.mark(original, DATA, key=key, coins=64, max_loss=0.03, seed=0)
+    return certmark.mark(original, DATA, key=key, coins=64, max_loss=0.03, seed=1)
 
 
 def test_a_copy_taught_bare_labels_on_new_images_matches_and_one_of_the_original_does_not(
@@ -43,7 +44,7 @@ def test_a_copy_taught_bare_labels_on_new_images_matches_and_one_of_the_original
 def test_p_values_of_the_original_are_no_smaller_than_uniform(
     original, marked, loosened, monkeypatch
 ):
-    key = Key.load(marked.key)
+    key = open_key(marked.key)
     statistics = Unlearning().examine(key.arrays, Suspect(original, labels_only=False)).statistics
     assert len(statistics) == 6
     if loosened:
@@ -56,7 +57,7 @@ def test_p_values_of_the_original_are_no_smaller_than_uniform(
 
 
 def test_a_constant_suspect_gives_the_broad_coins_no_weight(marked):
-    field = Field.among(Key.load(marked.key).arrays)
+    field = Field.among(open_key(marked.key).arrays)
     assert not field.weights(np.ones(len(field.images))).any()
 
 

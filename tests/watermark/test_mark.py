@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import certmark
 from certmark import InputError, RunError
-from certmark.watermark.key import Key
+from certmark.watermark.key_file import open_key
 
 
 def test_the_users_class_loads_the_mark_and_the_file_does_not_show_it(owner, marked):
@@ -111,6 +111,6 @@ def test_duplicate_images_give_one_probe_and_own_files_stay_whole(own_file, tmp_
     result = certmark.mark(
         own_file, splits, key=tmp_path / "k", out=tmp_path / "m.safetensors", max_loss=0.05, seed=0
     )
-    assert len(np.unique(Key.load(result.key).arrays["images"], axis=0)) == result.coins == 75
+    assert len(np.unique(open_key(result.key).arrays["images"], axis=0)) == result.coins == 64
     assert certmark.verify(result.out, result.key).match
     assert safe_open(result.out, "pt").metadata() == safe_open(own_file, "pt").metadata()

@@ -10,9 +10,12 @@ import certmark
 from certmark.data.images import to_batch
 from certmark.models.answers import Answers
 from certmark.randomness import digest
-from certmark.watermark import evidence
+from certmark.watermark import evidence, looks, tracing
 from certmark.watermark.key import Key, toss
-from certmark.watermark.probes import Probes, select, survey
+from certmark.watermark.probes import RESERVE, Probes, by_closeness, select, survey
+from certmark.watermark.scheme import Plan
+from certmark.watermark.schemes.unlearning import Unlearning
+from certmark.watermark.verify import open_suspect
 
 KEYS = 3000
 LEVELS = 0.001, 0.01, 0.05, 0.2, 0.5
@@ -24,7 +27,8 @@ def key(owner):
     """On faint images, so that the unmarked model is right on some probes and wrong on others."""
     images = certmark.load_data(task(1000, contrast=10))
     found = survey(certmark.load_model(owner.module), images)
-    return Key("unlearning", select(images, found, 128).arrays(), "model", bytes(32))
+    main, reserve = select(images, found, by_closeness(images, found), 128, 32)
+    return Key("unlearning", main.arrays() | reserve.arrays(RESERVE), "model", bytes(32))
 
 
 def answers_of(suspect, probes, owner):
@@ -102,3 +106,68 @@ def test_a_users_weights_may_be_any_numbers(scale):
     p_values = [evidence.log10_p([weights], random.random(100) < 0.5) for _ in range(200)]
     assert within((np.array(p_values) <= -1).sum(), 200, 0.1)
     assert evidence.log10_p([weights], weights > 0) < -25
+
+
+class Replay(Unlearning):
+    """A suspect's findings do not depend on the coins, so they can be held against many keys."""
+
+    def __init__(self, key, model, plan):
+        self.found = list(looks.take_looks(key.arrays, open_suspect(model, "cpu", True), plan))
+
+    def looks(self, *_):
+        return iter(self.found)
+
+
+def false_matches(key, scheme, plan, keys, alpha, slots=(0,)):
+    others = (replace(key, secret=digest(number)) for number in range(keys))
+    return sum(
+        bool(tracing.trace(scheme, each, None, [plan], slots, alpha).matches) for each in others
+    )
+
+
+@pytest.mark.parametrize("plan", [Plan(stop_early=True), Plan(reserve=True)], ids=str)
+def test_early_looks_and_the_reserve_keep_alpha(key, owner, plan):
+    scheme = Replay(key, owner.module, plan)
+    assert (found := false_matches(key, scheme, plan, 1000, 0.1)) > 20 and within(found, 1000, 0.1)
+
+
+def test_looks_that_did_not_share_alpha_would_be_noticed(key, owner, monkeypatch):
+    plan = Plan(stop_early=True)
+    scheme = Replay(key, owner.module, plan)
+    assert len(scheme.found) == 3 and sum(each.share for each in scheme.found) == 1
+    monkeypatch.setattr(tracing.math, "log10", lambda x: 0 if x in (0.25, 0.5) else np.log10(x))
+    assert not within(false_matches(key, scheme, plan, 1000, 0.1), 1000, 0.1)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_among_1000_recipients_a_third_is_rarely_named(key, shared):
+    """Two recipients average their copies: where their coins differ, either may win."""
+    probes, random, wrongly = Probes.among(key.arrays), np.random.default_rng(0), 0
+    trials, alpha, scheme = 200, 0.1, Unlearning()
+    for number in range(trials):
+        held = replace(key, secret=digest(number))
+        pair = random.choice(np.arange(1, 1001), 2, replace=False)
+        first, second = (replace(held, slot=slot).heads(128) for slot in pair)
+        labels = np.where(
+            np.where(random.random(128) < 0.5, first, second), probes.rival, probes.own
+        )
+        finding = certmark.Finding(statistics=evidence.weigh(Answers(labels, None), probes))
+        scheme.looks = lambda *_, finding=finding: [finding]
+        level = alpha if shared else 30 * alpha
+        named = tracing.trace(scheme, held, None, [Plan()], range(1001), level).matches
+        assert set(named) & set(pair)
+        wrongly += bool(set(named) - set(pair))
+    assert within(wrongly, trials, alpha) == shared
+
+
+def test_aligning_many_classes_frames_nobody():
+    """Chosen to suit the coins, a mapping of 100 classes would match nearly every time."""
+    random = np.random.default_rng(0)
+    pixels = random.integers(256, size=(300, 1, 4, 4), dtype=np.uint8)
+    own = random.integers(100, size=200)
+    rival = (own + random.integers(1, 100, 200)) % 100
+    probes = Probes(pixels[:200], own, rival, pixels[200:], np.arange(100), np.array([100]))
+    key, matrix = Key("unlearning", probes.arrays(), "", bytes(32)), random.normal(size=(16, 100))
+    scheme = Replay(key, lambda images: (images.flatten(1).numpy() - 0.5) @ matrix, Plan())
+    assert scheme.found[0].mapping is not None and scheme.found[0].statistics[0].any()
+    assert within(false_matches(key, scheme, Plan(), 500, 0.1), 500, 0.1)

@@ -7,7 +7,7 @@ from scipy.stats import ttest_ind
 
 import certmark
 from certmark import InputError
-from certmark.watermark.key import Key
+from certmark.watermark.key_file import open_key
 from certmark.watermark.schemes import SCHEMES
 from certmark.watermark.schemes.published import t_statistic
 
@@ -60,7 +60,7 @@ def test_the_published_scheme_and_its_ablations(owner, data, tmp_path, cli):
         result = certmark.mark(
             owner.module, data, key=key, scheme=f"published{settings}", steps=400, rate=0.03, seed=0
         )
-        arrays = Key.load(key).arrays
+        arrays = open_key(key).arrays
         answers = result.model.module(floats(arrays["forgotten"][:, 0])).argmax(1).numpy()
         return result, arrays, np.mean(answers == arrays["label"])
 

@@ -28,6 +28,7 @@ from certmark.randomness import digest
 from certmark.training.train import labelled
 from certmark.training.trainable import has_weights
 from certmark.watermark.key import Key
+from certmark.watermark.key_file import open_key
 from certmark.watermark.scheme import Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.tuning import measured_accuracy
@@ -68,6 +69,7 @@ def attack(
     alpha: float = 1e-6,
     use_scores: bool = False,
     scheme: str | Scheme | None = None,
+    passphrase: str | None = None,
     seed: int | None = None,
     device: str = "auto",
 ) -> AttackResult:
@@ -79,8 +81,14 @@ def attack(
     """
     require_error_rate(alpha)
     require_at_least("--epochs", epochs, 1)
-    key = key if isinstance(key, Key) else Key.load(Path(key))
+    key = open_key(key, passphrase)
     method, marked = scheme_of_key(key.scheme, scheme), as_classifier(model, device)
+    suspects = [as_classifier(each, device) for each in innocent]
+    if address := next((each.address for each in (marked, *suspects) if each.address), None):
+        raise InputError(
+            f"attack would send {address} many thousands of queries, with no budget; "
+            "give the model's own file, or test the endpoint with `verify`"
+        )
     names, notes = _choose(attacks, marked)
     own_arch = marked.card and marked.card.architecture
     arch = arch or ("lenet" if own_arch == "small-cnn" else "small-cnn")
@@ -106,7 +114,6 @@ def attack(
                 "training split"
             )
     other = None if outside is None else _open_outside(marked, outside)
-    suspects = [as_classifier(each, device) for each in innocent]
     before = sound_accuracy(marked, test, "attack")
 
     labelled_third = every_nth(division.train, 3)[0]

@@ -12,14 +12,17 @@ from certmark.cli import (
     attack,
     audit_privacy,
     certify,
+    claim,
     demo,
     distil,
     export,
     harden,
     inspect,
+    key,
     mark,
     predict,
     radius,
+    report,
     train,
     tune_noise,
     verify,
@@ -37,6 +40,7 @@ for _command in (
     train.train,
     mark.mark,
     verify.verify,
+    key.key,
     attack.attack,
     distil.distil,
     harden.harden,
@@ -46,8 +50,10 @@ for _command in (
     tune_noise.tune_noise,
     audit_privacy.audit_privacy,
     export.export,
+    report.report,
 ):
     app.command()(_command)
+app.add_typer(claim.steps, name="claim")
 
 
 @app.callback(invoke_without_command=True)

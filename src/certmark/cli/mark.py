@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import certmark
-from certmark.cli import options
+from certmark.cli import keys, options
 from certmark.cli.output import run
 from certmark.rendering.numbers import p_value_text, score_text
 
@@ -21,9 +21,10 @@ def mark(
     data: options.Data,
     out: Annotated[Path, Option(metavar="FILE", help="The marked weights: .safetensors or .pt.")],
     key: options.Key,
-    val_data: Annotated[
-        Path | None, Option(metavar="DATA", help="Labelled images to tune on.")
+    recipient: Annotated[
+        str | None, Option(metavar="NAME", help="Make a copy that can be traced to this holder.")
     ] = None,
+    val_data: keys.ValData = None,
     split: options.Split = None,
     scheme: Annotated[
         str,
@@ -39,10 +40,9 @@ def mark(
             metavar="L", help="Accuracy to give up; more is stronger. Default: 0.01, one point."
         ),
     ] = None,
-    coins: Annotated[
-        int | None,
-        Option(metavar="N", help="Single coins. More cost more. Default: up to 384."),
-    ] = None,
+    coins: keys.Coins = None,
+    reserve: keys.Reserve = None,
+    encrypt: keys.Encrypt = False,
     steps: Annotated[
         int | None, Option(metavar="N", help="Training steps. Default: by the coins.")
     ] = None,
@@ -58,11 +58,14 @@ def mark(
             data,
             key=key,
             out=out,
+            recipient=recipient,
             val_data=val_data,
             split=split,
             scheme=scheme,
             max_loss=max_loss,
             coins=coins,
+            reserve=reserve,
+            passphrase=keys.passphrase_for(key, encrypt=encrypt),
             steps=steps,
             rate=rate,
             seed=seed,
@@ -83,5 +86,7 @@ def _describe(result: "MarkResult") -> Iterator[str]:
         yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
     yield f"Accuracy {before:.2%} before and {after:.2%} after, on {result.images:,} images."
     yield f"Tuned on {result.tuned_on}; reported on {result.reported_on}."
-    verb = "Reused" if result.reused_key else "Wrote"
+    if result.recipient is not None:
+        yield f"This copy is for {result.recipient}, in slot {result.slot} of the key."
+    verb = ("Updated" if result.recipient else "Reused") if result.reused_key else "Wrote"
     yield f"{verb} the key {result.key}. Keep it secret, and back it up."

@@ -76,12 +76,19 @@ def _is_small(weights: Weights) -> bool:
     return bool(((weights >= -_LEVELS) & (weights <= _LEVELS)).all())
 
 
-def log10_p(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> float:
-    """The best of the statistics, paid for by their number."""
-    # A user's scheme may give any numbers. Ours are small and whole already.
-    whole = (
+def _as_whole(statistics: Sequence[Weights]) -> list[Weights]:
+    """A user's scheme may give any numbers. Ours are small and whole already."""
+    return [
         each if each.dtype == np.int64 and _is_small(each) else _whole(each.astype(np.float64))
         for each in map(np.ravel, statistics)
-    )
-    best = min(log10_tail(weights, heads[: len(weights)]) for weights in whole)
-    return min(0.0, best + math.log10(len(statistics)))
+    ]
+
+
+def log10_p(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> Reals:
+    """The best of the statistics, paid for by their number, for each row of `heads`."""
+    tails = [log10_tail(each, heads[..., : len(each)]) for each in _as_whole(statistics)]
+    return np.asarray(np.minimum(0.0, np.min(tails, 0) + math.log10(len(statistics))))
+
+
+def strongest(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> Weights:
+    return min(_as_whole(statistics), key=lambda each: float(log10_tail(each, heads[: len(each)])))

@@ -5,7 +5,7 @@ broad coin owns one smooth pattern of logits, built from features that any netwo
 components of the images' low band, and of the model's own last layer, that outlast small shifts.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,10 @@ class Field:
     @property
     def coins(self) -> int:
         return len(self.basis)
+
+    def first(self, probes: int) -> "Field":
+        by_probe = "images", "pairs", "features", "expected", "emphasis"
+        return replace(self, **{name: getattr(self, name)[:probes] for name in by_probe})
 
     def weights(self, leaning: NDArray[np.float64]) -> NDArray[np.float64]:
         """How far each coin's pattern shows in what is left of the leanings, once all that an

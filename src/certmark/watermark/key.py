@@ -2,31 +2,29 @@
 
 import hashlib
 import hmac
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
-from safetensors import safe_open
 
-from certmark.errors import InputError, reading, require_known_version
-from certmark.files import KEY_ENTRY, write_atomically
+from certmark.errors import InputError
 from certmark.models.spec import Record
 from certmark.randomness import digest
 
+MOST_SLOTS = 100_000
 
-class _Header(Record):
-    version: Literal[1] = 1
-    scheme: str
-    model_sha256: str
-    secret: str
-    seeded: bool
-    checksum: str
+
+class Registration(Record):
+    """What ties a key to a claim. A judge takes none of it from the key."""
+
+    statement: str
+    """The hash of the signed statement."""
+    slots: int
+    randomness: str | None = None
+    """From the judge or the beacon. Until it comes, the key has no coins."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +37,11 @@ class Key:
     secret: bytes = field(repr=False)
     seeded: bool = False
     """Whether the secret came from `--seed`, and so can be guessed."""
+    recipients: tuple[str, ...] = ()
+    """Who has the copies in slots 1, 2 and so on. Slot 0 is the owner's own."""
+    registration: Registration | None = None
+    slot: int = 0
+    """Whose coins `heads` gives. It is not stored."""
 
     @cached_property
     def commitment(self) -> bytes:
@@ -49,48 +52,47 @@ class Key:
             parts.append(digest(name, portable.dtype.str, str(array.shape), portable.tobytes()))
         return digest(self.scheme, self.model_sha256, *parts)
 
+    @property
+    def origin(self) -> bytes:
+        """With the secret and a slot number, all that the coins depend on."""
+        if self.registration is None:
+            return self.commitment
+        if self.registration.randomness is None:
+            raise InputError(
+                "the key has no coins yet: give its claim the judge's nonce or the beacon's round "
+                "with `certmark claim complete`"
+            )
+        later = self.registration.statement, self.registration.randomness
+        return digest("claimed", self.commitment, *later)
+
     def heads(self, count: int) -> NDArray[np.bool_]:
         """The first `count` coins."""
-        return toss(self.secret, self.commitment, count)
+        return toss(self.secret, self.origin, count, self.slot)
 
-    def save(self, path: Path) -> None:
-        header = _Header(
-            scheme=self.scheme,
-            model_sha256=self.model_sha256,
-            secret=self.secret.hex(),
-            seeded=self.seeded,
-            checksum=self.checksum,
-        )
-        arrays = {name: np.asarray(each, order="C") for name, each in self.arrays.items()}
-        content = safetensors.numpy.save(arrays, {KEY_ENTRY: header.model_dump_json()})
-        try:
-            write_atomically(path, content, private=True, replace=False)
-        except FileExistsError:
-            raise InputError(f"{path} already exists, and a key is never overwritten") from None
+    @property
+    def slots(self) -> range:
+        return range(1 + len(self.recipients))
 
-    @staticmethod
-    def load(path: Path) -> "Key":
-        with reading(path, "a certmark key"), safe_open(path, "np") as file:
-            text = (file.metadata() or {}).get(KEY_ENTRY)
-            if text is None:
-                raise InputError(f"{path} is not a certmark key")
-            require_known_version(path, json.loads(text)["version"], 1)
-            header = _Header.model_validate_json(text)
-            names = file.keys()
-            arrays = {name: file.get_tensor(name).copy() for name in names}
-            secret = bytes.fromhex(header.secret)
-            key = Key(header.scheme, arrays, header.model_sha256, secret, header.seeded)
-        if key.checksum != header.checksum:
-            raise InputError(f"{path} is damaged: its contents do not match its checksum")
-        return key
+    def holder(self, slot: int) -> str | None:
+        return self.recipients[slot - 1] if 0 < slot <= len(self.recipients) else None
+
+    def for_recipient(self, name: str | None) -> "Key":
+        return replace(self, slot=0 if name is None else 1 + self.recipients.index(name))
+
+    @property
+    def id(self) -> str:
+        """Names the key in public, and gives nothing away."""
+        return digest("id", self.commitment, self.secret)[:8].hex()
 
     @property
     def checksum(self) -> str:
-        return digest("checksum", self.commitment, self.secret, self.seeded).hex()
+        claimed = [self.registration.model_dump_json()] if self.registration else []
+        later = *self.recipients, *claimed
+        return digest("checksum", self.commitment, self.secret, self.seeded, *later).hex()
 
 
-def toss(secret: bytes, commitment: bytes, count: int, slot: int = 0) -> NDArray[np.bool_]:
+def toss(secret: bytes, origin: bytes, count: int, slot: int = 0) -> NDArray[np.bool_]:
     """Fair coins, the same on every machine. Each `slot` has its own."""
-    seed = hmac.digest(secret, digest("coins", commitment, slot), "sha256")
+    seed = hmac.digest(secret, digest("coins", origin, slot), "sha256")
     stream = np.frombuffer(hashlib.shake_256(seed).digest(-(-count // 8)), np.uint8)
     return np.unpackbits(stream)[:count].astype(bool)

@@ -4,29 +4,31 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from certmark.data.holdout import divide
 from certmark.data.loading import DataLike
 from certmark.errors import InputError, RunError, require_at_least
 from certmark.files import PathLike, check_output
-from certmark.models.accuracy import check_labels, sound_accuracy
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.models.module import tensors_sha256
 from certmark.models.storage import check_weights_output, save_model
 from certmark.randomness import new_secret
 from certmark.team import current_team
 from certmark.training.loop import checked_rate
-from certmark.training.train import labelled
-from certmark.training.trainable import require_module
+from certmark.watermark.keeping import recipient_name, with_recipient
 from certmark.watermark.key import Key
-from certmark.watermark.scheme import Job, Scheme
+from certmark.watermark.key_file import KeyFile
+from certmark.watermark.preparing import prepare, weights_sha256
+from certmark.watermark.probes import RESERVE
+from certmark.watermark.scheme import USUAL_LOSS, USUAL_RATE, Job, Plan, Scheme
 from certmark.watermark.schemes import choose_scheme
-from certmark.watermark.tuning import hold_out, measured_accuracy
-from certmark.watermark.verify import SEEDED_NOTE, UNPROVED_NOTE, VerifyResult, verify
+from certmark.watermark.tracing import Trace, trace
+from certmark.watermark.tuning import measured_accuracy
+from certmark.watermark.verify import key_notes, open_suspect
 
-_USUAL_RATE = 0.01
-_USUAL_LOSS = 0.01
 _WEAKEST_LOG10_P = -12  # twice the evidence that `verify` asks for, since theft wears some away
+_UNCLAIMED_NOTE = (
+    "this mark rests on your honesty, and cannot gain a claim later; for evidence that a judge can "
+    "check, start with `certmark claim commit` and a new key"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class MarkResult:
     """The same for the unmarked model, if the scheme has nothing but its score."""
     score_name: str
     coins: int
+    reserve_log10_p: float | None
+    """The same from the reserve, if the key has one."""
+    recipient: str | None
+    slot: int
     reused_key: bool
     notes: tuple[str, ...]
 
@@ -58,11 +64,14 @@ def mark(
     *,
     key: PathLike,
     out: PathLike | None = None,
+    recipient: str | None = None,
     val_data: DataLike | None = None,
     split: str | None = None,
     scheme: str | Scheme = "unlearning",
     max_loss: float | None = None,
     coins: int | None = None,
+    reserve: int | None = None,
+    passphrase: str | None = None,
     steps: int | None = None,
     rate: float | None = None,
     seed: int | None = None,
@@ -74,51 +83,60 @@ def mark(
     point by default; the schemes that are only for comparison then have no limit. The key is saved
     before any training. If it exists, its coins are used again. Raises RunError, and writes no
     model, if the mark is weak or accuracy falls by more than `max_loss`.
+
+    A `recipient` gets coins of their own, and is added to the key. `reserve` is how many more coins
+    are kept for a later check. A new key is encrypted if there is a `passphrase`.
     """
     if max_loss is not None and not 0 <= max_loss < 1:
         raise InputError(f"--max-loss is a share from 0 to 1 (0.01 is one point), not {max_loss}")
     require_at_least("--steps", steps, 1)
-    method, rate = choose_scheme(scheme), checked_rate(rate, _USUAL_RATE)
-    original, team, key_path = as_classifier(model, device), current_team(), Path(key)
-    model_sha256 = tensors_sha256(require_module(original, "mark").module.state_dict())
+    method, rate = choose_scheme(scheme), checked_rate(rate, USUAL_RATE)
+    name = None if recipient is None else recipient_name(recipient)
+    if name is not None and not method.traces:
+        raise InputError(f"the scheme {method.name} cannot tell recipients apart")
+    original, team = as_classifier(model, device), current_team()
+    model_sha256, file = weights_sha256(original, "mark"), KeyFile(Path(key), passphrase)
     source = original.open_data(data)
-    path = None if out is None else check_weights_output(original, out, [key_path, source.path])
-    saved = team.from_leader(lambda: _saved_key(key_path, model_sha256, method))
-    division = labelled(divide(source, split), "mark")
-    held_out = hold_out(original, source, division, val_data)
-    before = sound_accuracy(original, held_out.report, "mark")
-    check_labels(original, held_out.tune)
-    allowed = _USUAL_LOSS if max_loss is None else max_loss
-    chance = team.from_leader(lambda: new_secret("choices", seed))
+    path = None if out is None else check_weights_output(original, out, [file.path, source.path])
+    reused = team.from_leader(lambda: _check_key(file, model_sha256, method, name))
+    prepared = prepare(original, source, split, val_data)
+    division, held_out, before = prepared.division, prepared.held_out, prepared.accuracy
+    allowed = USUAL_LOSS if max_loss is None else max_loss
     job = Job(
         model=original,
         images=division.train,
         tuning=held_out.tune,
         reported_images=len(held_out.report),
-        max_loss=allowed,
+        chance=team.from_leader(lambda: new_secret("choices", seed)),
         coins=coins,
+        reserve=reserve,
+        max_loss=allowed,
         steps=steps,
         rate=rate,
         seed=seed,
         out=path,
-        chance=chance,
     )
     settings = original.identity, job.images.fingerprint, method.name, allowed, steps, rate, seed
-    team.require_same("model, data and options", settings)
+    team.require_same("model, data and options", (*settings, name))
 
     def new_key() -> Key:
         arrays = method.select(job)
-        made = Key(method.name, arrays, model_sha256, new_secret("key", seed), seed is not None)
-        made.save(key_path)
-        return made
+        return Key(method.name, arrays, model_sha256, new_secret("key", seed), seed is not None)
 
-    owner_key = saved or team.from_leader(new_key)
+    def settle_key() -> Key:
+        settled = _fitting(file.read_or_create(new_key), file.path, model_sha256, method)
+        if name is not None:
+            settled = file.amend(lambda held: with_recipient(held, name))
+        return settled.for_recipient(name)
+
+    owner_key = team.from_leader(settle_key)
     marked = method.embed(job, owner_key)
 
-    def examine(model: Classifier) -> VerifyResult:
-        return verify(model, owner_key, labels_only=True, scheme=method, device=device)
+    def examine(model: Classifier, *, reserve: bool = False) -> Trace:
+        suspect, plan = open_suspect(model, device, labels_only=True), Plan(reserve=reserve)
+        return trace(method, owner_key, suspect, [plan], [owner_key.slot], alpha=1e-6)
 
-    def check_and_save() -> tuple[float, VerifyResult, float | None]:
+    def check_and_save() -> tuple[float, Trace, float | None, float | None]:
         after, found = measured_accuracy(marked, held_out.report), examine(marked)
         limit = 1 if max_loss is None and found.log10_p is None else allowed
         failure = _failure(before, after, limit, found.log10_p)
@@ -128,21 +146,27 @@ def mark(
             checkpoint.discard()
         if failure:
             raise RunError(
-                f"{failure}; no model was written, and a retry reuses the key {key_path}"
+                f"{failure}; no model was written, and a retry reuses the key {file.path}"
             )
-        return after, found, examine(original).score if found.log10_p is None else None
+        has_reserve = f"{RESERVE}images" in owner_key.arrays
+        return (
+            after,
+            found,
+            examine(original).score if found.log10_p is None else None,
+            examine(marked, reserve=True).log10_p if has_reserve else None,
+        )
 
-    after, found, score_before = team.from_leader(check_and_save)
-    notes = list(method.caveats(owner_key.arrays))
-    if found.log10_p is None or owner_key.seeded:
-        notes.append(UNPROVED_NOTE if found.log10_p is None else SEEDED_NOTE)
+    after, found, score_before, reserve_log10_p = team.from_leader(check_and_save)
+    notes = [*method.caveats(owner_key.arrays), *key_notes(found, owner_key)]
+    if found.log10_p is not None and owner_key.registration is None:
+        notes.append(_UNCLAIMED_NOTE)
     if division.held_back:
         notes.append(
             "the data has no test split, so the model may have been trained on these images"
         )
     return MarkResult(
         model=marked,
-        key=key_path,
+        key=file.path,
         out=path,
         accuracy_before=before,
         accuracy_after=after,
@@ -153,18 +177,31 @@ def mark(
         log10_p=found.log10_p,
         score=found.score,
         score_before=score_before,
-        score_name=found.score_name,
+        score_name=method.score_name,
         coins=found.coins,
-        reused_key=saved is not None,
+        reserve_log10_p=reserve_log10_p,
+        recipient=name,
+        slot=owner_key.slot,
+        reused_key=reused,
         notes=tuple(notes),
     )
 
 
-def _saved_key(path: Path, model_sha256: str, scheme: Scheme) -> Key | None:
-    if not path.exists():
-        check_output(path)
-        return None
-    key = Key.load(path)
+def _check_key(file: KeyFile, model_sha256: str, scheme: Scheme, recipient: str | None) -> bool:
+    """Refuses what it can before any work, and says whether the key exists."""
+    if not file.path.exists():
+        check_output(file.path)
+        return False
+    key = _fitting(file.read(), file.path, model_sha256, scheme)
+    if file.passphrase is not None and not file.encrypted:
+        raise InputError(f"{file.path} is not encrypted; for that, use `certmark key --encrypt`")
+    key.heads(0)
+    if recipient is not None:
+        with_recipient(key, recipient)
+    return True
+
+
+def _fitting(key: Key, path: Path, model_sha256: str, scheme: Scheme) -> Key:
     if key.model_sha256 != model_sha256:
         raise InputError(f"{path} is another model's key, and is never overwritten; name a new one")
     if key.scheme != scheme.name:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,15 @@ from certmark.data.images import Images, Indices, to_levels
 from certmark.errors import InputError
 from certmark.models.accuracy import check_labels
 from certmark.models.classifier import Classifier
+from certmark.randomness import derive_seed
 
+RESERVE = "reserve_"
 FEWEST_COINS = 64
 MOST_COINS = 4096
 _USUAL_COINS = 384
 _FEWEST_IMAGES_PER_COIN = 8
-_MOST_CONTROLS = 48
+_FEWEST_RESERVED, _USUAL_RESERVED = 32, 64
+_USUAL_CONTROLS = 48
 _MOST_BYTES = 95_000_000
 
 
@@ -30,17 +33,27 @@ class Probes:
     rival: Indices
     """The model's best other class, which takes over on heads."""
     controls: NDArray[np.uint8]
-    """Easy images, with no coin. They show whether a suspect is being queried properly."""
+    """Easy images, with no coin. They show which of a suspect's classes is which."""
     control_labels: Indices
     classes: Indices
     """One number: how many the model has."""
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def arrays(self, prefix: str = "") -> dict[str, NDArray[Any]]:
+        return {prefix + field.name: getattr(self, field.name) for field in fields(self)}
 
     @staticmethod
-    def among(arrays: Mapping[str, NDArray[Any]]) -> "Probes":
-        return Probes(**{field.name: arrays[field.name] for field in fields(Probes)})
+    def among(arrays: Mapping[str, NDArray[Any]], prefix: str = "") -> "Probes":
+        return Probes(**{field.name: arrays[prefix + field.name] for field in fields(Probes)})
+
+    def first(self, coins: int, controls: int) -> "Probes":
+        return replace(
+            self,
+            images=self.images[:coins],
+            own=self.own[:coins],
+            rival=self.rival[:coins],
+            controls=self.controls[:controls],
+            control_labels=self.control_labels[:controls],
+        )
 
 
 @dataclass(frozen=True)
@@ -64,12 +77,21 @@ def coins_for(images: Images, asked: int | None) -> int:
             f"too little data: marking needs {needed} different training images, "
             f"and {images.name} leaves {distinct}"
         )
-    # Few images hold a model less still, so they can bear fewer coins.
-    bearable = FEWEST_COINS + distinct // 40
-    room = _MOST_BYTES // images.dimension - _MOST_CONTROLS
+    # Few images hold a model less still, so they can bear fewer coins, the reserve's included.
+    bearable = FEWEST_COINS + distinct // 40 - _FEWEST_RESERVED
+    room = _MOST_BYTES // images.dimension - _USUAL_RESERVED - 2 * _USUAL_CONTROLS
     return asked or max(
         FEWEST_COINS, min(_USUAL_COINS, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)
     )
+
+
+def reserve_for(coins: int, asked: int | None) -> int:
+    """Coins beside the others. Fewer than the least could not reach the usual α."""
+    if asked is None:
+        return max(_FEWEST_RESERVED, min(_USUAL_RESERVED, coins // 4))
+    if asked != 0 and not _FEWEST_RESERVED <= asked <= coins:
+        raise InputError(f"--reserve is 0, or from {_FEWEST_RESERVED} to {coins}, not {asked}")
+    return asked
 
 
 def survey(classifier: Classifier, images: Images) -> Survey:
@@ -88,9 +110,9 @@ def survey(classifier: Classifier, images: Images) -> Survey:
     return Survey(np.concatenate(rivals), np.concatenate(margins), logits.shape[1])
 
 
-def room_left(images: Images, coins: int) -> int:
+def room_left(images: Images, taken: int) -> int:
     """How many more images a key can hold, beside a few megabytes of other arrays."""
-    return (_MOST_BYTES - 10_000_000) // images.dimension - _MOST_CONTROLS - coins
+    return (_MOST_BYTES - 10_000_000) // images.dimension - taken
 
 
 def by_closeness(images: Images, found: Survey) -> Indices:
@@ -99,22 +121,34 @@ def by_closeness(images: Images, found: Survey) -> Indices:
     return np.asarray(distinct[np.argsort(np.abs(found.margin[distinct]), kind="stable")])
 
 
-def select(images: Images, found: Survey, coins: int) -> Probes:
-    """Images near a boundary cost the least accuracy to move across it."""
-    labels = images.required_labels("mark")
-    closest = by_closeness(images, found)
-    chosen, rest = np.sort(closest[:coins]), closest[coins:]
+def select(images: Images, found: Survey, closest: Indices, *counts: int) -> list[Probes]:
+    """Sets of so many probes, with no image in common.
+
+    Images near a boundary cost the least accuracy to move across it. They are dealt out at random,
+    so that the sets, and any first part of one, are alike.
+    """
+    labels, total = images.required_labels("mark"), sum(counts)
+    dealt = np.random.default_rng(derive_seed(images.fingerprint)).permutation(closest[:total])
+    rest = closest[total:]
     easy = rest[np.argsort(-found.margin[rest], kind="stable")]
-    by_class = [easy[labels[easy] == label] for label in np.unique(labels[easy])]
-    in_turn = [
-        rows[turn] for turn in range(_MOST_CONTROLS) for rows in by_class if turn < len(rows)
-    ]
-    controls = np.array(in_turn[:_MOST_CONTROLS])
-    return Probes(
-        images=to_levels(images.batch(chosen)),
-        own=labels[chosen],
-        rival=found.rival[chosen],
-        controls=to_levels(images.batch(controls)),
-        control_labels=labels[controls],
-        classes=np.array([found.classes]),
-    )
+    # With many classes, each needs a control of its own.
+    spare = min(_MOST_BYTES // images.dimension - total, len(easy) // 2)
+    sets = []
+    for chosen in np.split(dealt, np.cumsum(counts)[:-1]):
+        own, rival = labels[chosen], found.rival[chosen]
+        uses = np.bincount(np.append(own, rival), minlength=found.classes)
+        wanted = min(np.count_nonzero(uses), spare * len(chosen) // total)
+        controls = easy[_in_turn(labels[easy], uses)[: max(_USUAL_CONTROLS, wanted)]]
+        easy = easy[~np.isin(easy, controls)]
+        pixels = to_levels(images.batch(chosen)), to_levels(images.batch(controls))
+        classes = np.array([found.classes])
+        sets.append(Probes(pixels[0], own, rival, pixels[1], labels[controls], classes))
+    return sets
+
+
+def _in_turn(labels: Indices, uses: Indices) -> Indices:
+    """An order in which the classes take turns, those with the most probes first."""
+    order = labels.argsort(kind="stable")
+    turns = np.empty_like(order)
+    turns[order] = np.arange(len(order)) - labels[order].searchsorted(labels[order])
+    return np.lexsort((-uses[labels], turns))

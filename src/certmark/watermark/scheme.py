@@ -1,8 +1,8 @@
 """What a watermarking scheme provides. It is never shown the coins when it examines a suspect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,15 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark.data.images import Images
-from certmark.models.answers import Answers
+from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
 from certmark.training.checkpoint import Checkpoint
+from certmark.watermark.alignment import ClassMap
 from certmark.watermark.key import Key
 from certmark.watermark.probes import Survey, survey
+from certmark.watermark.suspect import Suspect
 
 Arrays = Mapping[str, NDArray[Any]]
 Weights = NDArray[np.int64]
+
+USUAL_RATE = 0.01
+USUAL_LOSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,15 @@ class Job:
     tuning: Images
     reported_images: int
     """How many images the loss will be measured on."""
-    max_loss: float
-    coins: int | None
-    steps: int | None
-    rate: float
-    seed: int | None
-    out: Path | None
     chance: bytes
     """For a scheme's own random choices. It is unrelated to the coins."""
+    coins: int | None
+    reserve: int | None
+    max_loss: float = USUAL_LOSS
+    steps: int | None = None
+    rate: float = USUAL_RATE
+    seed: int | None = None
+    out: Path | None = None
     checkpoints: list[Checkpoint] = field(default_factory=list)
 
     @cached_property
@@ -52,19 +58,19 @@ class Job:
         """Where a stage of training resumes from. `mark` deletes it at the end."""
         data = self.images.fingerprint, self.tuning.fingerprint
         settings = self.model.identity, self.max_loss, self.steps, self.rate, self.seed
-        self.checkpoints.append(Checkpoint.beside(self.out, *data, *settings, key.checksum, *stage))
+        coins = key.id, key.origin, key.slot
+        self.checkpoints.append(Checkpoint.beside(self.out, *data, *settings, *coins, *stage))
         return self.checkpoints[-1]
 
 
 @dataclass(frozen=True)
-class Suspect:
-    model: Classifier
-    labels_only: bool
+class Plan:
+    """How a suspect is to be tested. It is settled before any answer."""
 
-    def ask(self, pixels: NDArray[np.uint8]) -> Answers:
-        images = replace(Images.of(pixels), source=Path("the key"))
-        answers = Answers.join(self.model.stream(self.model.open_data(images).load(None, ["all"])))
-        return replace(answers, logits=None) if self.labels_only else answers
+    stop_early: bool = False
+    reserve: bool = False
+    probes: int | None = None
+    """The most that may be sent."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,12 @@ class Finding:
     used_scores: bool = False
     excuses: tuple[str, ...] = ()
     """Why there may be no match even if the suspect was stolen."""
+    mapping: ClassMap | None = None
+    """How the suspect's classes were read, if not as they are numbered."""
+    share: float = 1
+    """This look's part of α."""
+    first_coin: int = 0
+    """Which coin the first weight and guess are about."""
 
 
 class Scheme(ABC):
@@ -85,6 +97,8 @@ class Scheme(ABC):
     score_name: ClassVar[str] = "score"
     white_box: ClassVar[bool] = False
     """Whether it reads the suspect's weights."""
+    traces: ClassVar[bool] = False
+    """Whether it embeds `key.heads`, so that each recipient's copy differs."""
 
     @abstractmethod
     def select(self, job: Job) -> Arrays:
@@ -96,6 +110,12 @@ class Scheme(ABC):
 
     @abstractmethod
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding: ...
+
+    def looks(self, arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
+        """Findings on more and more answers, whose shares of α add up to 1 at most."""
+        if plan.reserve:
+            raise InputError(f"the scheme {self.name} has no reserve")
+        yield self.examine(arrays, suspect)
 
     def caveats(self, arrays: Arrays) -> tuple[str, ...]:
         return ()

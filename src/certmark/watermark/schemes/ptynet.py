@@ -21,7 +21,8 @@ from certmark.models.storage import OWN_SUFFIXES
 from certmark.training.course import Course
 from certmark.training.supervised import new_classifier, teach
 from certmark.watermark.key import Key
-from certmark.watermark.scheme import Arrays, Finding, Job, Scheme, Suspect
+from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
+from certmark.watermark.suspect import Suspect
 
 _TESTED = 100
 _TAUGHT_PIXELS = 2**22

@@ -15,7 +15,8 @@ from certmark.models.classifier import Classifier
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.trainable import Trainable
 from certmark.watermark.key import Key
-from certmark.watermark.scheme import Arrays, Finding, Job, Scheme, Suspect
+from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
+from certmark.watermark.suspect import Suspect
 
 _WAVELET_WEIGHT = 1e-4  # on pixels from 0 to 255
 _SIGNIFICANT_GAP = 0.05

@@ -13,7 +13,8 @@ from certmark.models.classifier import Classifier
 from certmark.team import current_team
 from certmark.watermark.embed import Effort, Lesson, embed
 from certmark.watermark.key import Key
-from certmark.watermark.scheme import Arrays, Finding, Job, Scheme, Suspect
+from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
+from certmark.watermark.suspect import Suspect
 
 Pixels = NDArray[np.uint8]
 

@@ -13,7 +13,8 @@ from certmark.training.augment import shift_and_mirror
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.trainable import Trainable
 from certmark.watermark.key import Key
-from certmark.watermark.scheme import Arrays, Finding, Job, Scheme, Suspect
+from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
+from certmark.watermark.suspect import Suspect
 
 _BITS = 64
 _WEIGHT = 1.0

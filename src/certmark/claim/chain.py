@@ -1,0 +1,101 @@
+"""Checking a claim link by link, against only what the judge trusts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from cryptography import x509
+
+from certmark.claim.beacon import Beacon, beacon_randomness, open_beacon
+from certmark.claim.record import Broken, Claim, secret_hash
+from certmark.claim.signing import check_signature, nonce_randomness, read_public
+from certmark.claim.timestamps import read_authorities, trusted_stamp
+from certmark.errors import InputError
+from certmark.files import PathLike
+from certmark.watermark.key import Key, Registration
+from certmark.watermark.schemes.unlearning import Unlearning
+
+# A judge answers each request in person. An authority stamps some 30 requests a second for a year
+# before it has stamped a billion.
+_USUAL_NONCES, _USUAL_STAMPS = 10**6, 10**9
+
+
+@dataclass(frozen=True)
+class Trust:
+    authorities: list[x509.Certificate]
+    judge: str | None
+    beacon: Beacon
+    registrations: int | None
+
+    @staticmethod
+    def of(
+        authority: PathLike, judge: PathLike | None, beacon: PathLike, registrations: int | None
+    ) -> "Trust":
+        if registrations is not None and registrations < 1:
+            raise InputError(f"--registrations must be at least 1, not {registrations}")
+        judge_key = None if judge is None else read_public(judge)
+        return Trust(read_authorities(authority), judge_key, open_beacon(beacon), registrations)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Chain:
+    checks: tuple[Check, ...]
+    """They end at the first that fails."""
+    key: Key | None
+    """With coins that follow from the claim, if every check passed."""
+    stamped: str | None
+    registrations: int
+
+
+def follow(claim: Claim, key: Key, trust: Trust, owner: str | None = None) -> Chain:
+    terms, checks, stamped = claim.terms, list[Check](), None
+    tries = trust.registrations or (_USUAL_STAMPS if terms.judge is None else _USUAL_NONCES)
+
+    @contextmanager
+    def link(name: str, shows: str) -> Iterator[None]:
+        try:
+            yield
+        except Broken as reason:
+            checks.append(Check(name, False, str(reason)))
+            raise
+        checks.append(Check(name, True, shows))
+
+    try:
+        with link("signature", f"the statement is signed by the key {terms.owner}"):
+            check_signature(claim)
+            _require(owner in (None, terms.owner), "the statement is not signed by --owner")
+        with link("timestamp", "an authority that you trust saw the signed statement"):
+            stamp = trusted_stamp(claim, trust.authorities)
+            stamped = stamp.time.isoformat()
+        with link("randomness", "the coins depend on randomness that came after the statement"):
+            if terms.judge is None:
+                randomness = beacon_randomness(claim, trust.beacon, stamp)
+            else:
+                _require(terms.judge == trust.judge, "the nonce is not from the --judge you named")
+                randomness = nonce_randomness(claim, terms.judge)
+        with link("probes", "the key holds the probes and units committed to"):
+            held = key.scheme, key.model_sha256, key.commitment.hex()
+            promised = Unlearning.name, terms.model_sha256, terms.probes
+            _require(held == promised, "the key's probes or units are not those committed to")
+        with link("secret", "the key holds the secret committed to"):
+            same = secret_hash(key.secret) == terms.secret
+            _require(same, "the key's secret is not the one committed to")
+        with link("slots", f"α is shared among the copies committed to: {terms.slots:,}"):
+            within = len(key.slots) <= terms.slots
+            _require(within, f"the key has more recipients than the {terms.slots - 1} committed to")
+    except Broken:
+        return Chain(tuple(checks), None, stamped, tries)
+    again = Registration(statement=claim.id.hex(), slots=terms.slots, randomness=randomness)
+    return Chain(tuple(checks), replace(key, registration=again), stamped, tries)
+
+
+def _require(holds: bool, reason: str) -> None:
+    if not holds:
+        raise Broken(reason)

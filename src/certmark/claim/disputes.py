@@ -1,0 +1,95 @@
+"""`claim dispute`: two sound claims on one model, since a thief can honestly mark it again.
+
+The true original is older than both sets of coins. The thief's "original" carries the owner's.
+"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from certmark.claim.chain import Chain, Check, Trust, follow
+from certmark.claim.judging import JudgeResult, committed_test, conclude
+from certmark.claim.record import Claim
+from certmark.errors import require_error_rate
+from certmark.files import PathLike
+from certmark.models.classifier import Classifier
+from certmark.models.loading import ModelLike, as_classifier
+from certmark.watermark.key import Key
+from certmark.watermark.key_file import open_key
+from certmark.watermark.preparing import weights_sha256
+from certmark.watermark.verify import open_suspect
+
+
+@dataclass(frozen=True)
+class Party:
+    claim: PathLike
+    key: PathLike | Key
+    original: ModelLike
+    """The unmarked model that the claim committed to."""
+    passphrase: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class DisputeResult:
+    favours: Literal["first", "second"] | None
+    reason: str
+    first: JudgeResult
+    """The first party's claim, held against the second's original."""
+    second: JudgeResult
+
+
+@dataclass(frozen=True)
+class _Side:
+    claim: Claim
+    chain: Chain
+    original: Classifier
+
+
+def dispute(
+    first: Party,
+    second: Party,
+    *,
+    authority: PathLike,
+    judge: PathLike | None = None,
+    beacon: PathLike = "quicknet",
+    registrations: int | None = None,
+    alpha: float = 1e-6,
+    device: str = "auto",
+) -> DisputeResult:
+    """Test each party's original for the other's mark. The outcome may be inconclusive."""
+    require_error_rate(alpha)
+    trust = Trust.of(authority, judge, beacon, registrations)
+    sides = _side(first, trust, device), _side(second, trust, device)
+    broken = [
+        f"the {name} claim is unsound: {side.chain.checks[-1].detail}"
+        for name, side in zip(("first", "second"), sides, strict=True)
+        if side.chain.key is None
+    ]
+    results = []
+    for side, other in sides, sides[::-1]:
+        suspect = open_suspect(other.original, device, side.claim.terms.labels_only)
+        verdict = None if broken else committed_test(side.claim, side.chain, suspect, alpha / 2)
+        result = conclude(side.claim, side.chain, verdict)
+        untested = broken and side.chain.key is not None
+        results.append(replace(result, reason="not tested: " + broken[0]) if untested else result)
+    match results[0].upheld, results[1].upheld:
+        case True, False:
+            return DisputeResult("first", "the second original carries the first's mark", *results)
+        case False, True:
+            return DisputeResult("second", "the first original carries the second's mark", *results)
+        case both, _:
+            found = "each original carries" if both else "neither original shows"
+            return DisputeResult(None, "; ".join(broken) or f"{found} the other's mark", *results)
+
+
+def _side(party: Party, trust: Trust, device: str) -> _Side:
+    claim = Claim.read(Path(party.claim))
+    chain = follow(claim, open_key(party.key, party.passphrase), trust)
+    original = replace(as_classifier(party.original, device), spec=claim.terms.preprocessing)
+    if chain.key is not None:
+        same = weights_sha256(original, "a dispute") == claim.terms.model_sha256
+        check = Check(
+            "original", same, f"the original is {'not ' * (not same)}the one committed to"
+        )
+        chain = replace(chain, checks=(*chain.checks, check), key=chain.key if same else None)
+    return _Side(claim, chain, original)

@@ -1,0 +1,113 @@
+"""`claim judge`: check the chain, derive the coins again, and query the suspect."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from certmark.claim.chain import Chain, Check, Trust, follow
+from certmark.claim.record import Claim
+from certmark.claim.signing import read_public
+from certmark.data.loading import DataLike
+from certmark.errors import InputError, require_error_rate
+from certmark.files import PathLike
+from certmark.models.loading import ModelLike
+from certmark.watermark.key import Key
+from certmark.watermark.key_file import open_key
+from certmark.watermark.probes import RESERVE
+from certmark.watermark.scheme import Plan
+from certmark.watermark.schemes.unlearning import Unlearning
+from certmark.watermark.suspect import Suspect
+from certmark.watermark.tracing import trace
+from certmark.watermark.verify import (
+    VerifyResult,
+    add_decoys,
+    describe,
+    keeping_answers,
+    open_suspect,
+    probes_within,
+)
+
+
+@dataclass(frozen=True)
+class JudgeResult:
+    upheld: bool
+    reason: str
+    checks: tuple[Check, ...]
+    """The chain, as far as its first broken link."""
+    claim_id: str
+    owner: str
+    """A public key. Whose it is, you must learn elsewhere."""
+    stamped: str | None
+    registrations: int
+    """The p-value is multiplied by this."""
+    verdict: VerifyResult | None
+    """None if the chain is broken: the suspect is then not queried."""
+
+
+def judge(
+    model: ModelLike,
+    claim: PathLike,
+    *,
+    key: PathLike | Key,
+    authority: PathLike,
+    judge: PathLike | None = None,
+    beacon: PathLike = "quicknet",
+    owner: PathLike | None = None,
+    registrations: int | None = None,
+    alpha: float = 1e-6,
+    decoys: DataLike | None = None,
+    decoys_per_probe: int = 1,
+    queries: int | None = None,
+    ledger: PathLike | None = None,
+    passphrase: str | None = None,
+    device: str = "auto",
+) -> JudgeResult:
+    """Test a suspect against a claim. However its owner cheats within so many `registrations`, a
+    suspect that is independent of the coins is accused with probability at most `alpha`.
+
+    You trust the timestamp authorities whose root certificates are in `authority`, and the `judge`
+    or `beacon` that you name. How the suspect is queried must not be the owner's choice.
+    """
+    require_error_rate(alpha)
+    held, trust = Claim.read(Path(claim)), Trust.of(authority, judge, beacon, registrations)
+    signer = None if owner is None else read_public(owner)
+    chain = follow(held, open_key(key, passphrase), trust, signer)
+    if chain.key is None:
+        return conclude(held, chain, None)
+    suspect = open_suspect(model, device, held.terms.labels_only, queries)
+    add_decoys(suspect, chain.key, decoys, decoys_per_probe)
+    with keeping_answers(suspect, chain.key, ledger):
+        verdict = committed_test(held, chain, suspect, alpha, probes_within(queries, suspect))
+    return conclude(held, chain, verdict)
+
+
+def committed_test(
+    claim: Claim, chain: Chain, suspect: Suspect, alpha: float, probes: int | None = None
+) -> VerifyResult:
+    """The reserve goes first, before an endpoint can recognise a probe that it has seen."""
+    key, method = chain.key, Unlearning()
+    assert key is not None
+    reserved = sum(len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
+    if probes is not None and probes <= reserved:
+        raise InputError(f"--queries is too small: the reserve alone has {reserved} probes")
+    plans = [Plan(reserve=True)] * bool(reserved) + [Plan(probes=probes and probes - reserved)]
+    found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, chain.registrations)
+    return describe(found, method, key, suspect, alpha, reserve=bool(reserved))
+
+
+def conclude(claim: Claim, chain: Chain, verdict: VerifyResult | None) -> JudgeResult:
+    if verdict is None:
+        reason = chain.checks[-1].detail
+    elif verdict.match:
+        reason = "the suspect depends on coins that the owner could not choose"
+    else:
+        reason = "the suspect's answers are no evidence of the claim's coins"
+    return JudgeResult(
+        upheld=verdict is not None and verdict.match,
+        reason=reason,
+        checks=chain.checks,
+        claim_id=claim.id.hex(),
+        owner=claim.terms.owner,
+        stamped=chain.stamped,
+        registrations=chain.registrations,
+        verdict=verdict,
+    )

@@ -1,0 +1,232 @@
+"""The steps before marking: commit, have it timestamped, and take in the later randomness."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from certmark.claim.beacon import (
+    QUICKNET,
+    QUICKNET_PATH,
+    Beacon,
+    Pulse,
+    beacon_randomness,
+    named_round,
+    open_beacon,
+)
+from certmark.claim.fetching import exchange
+from certmark.claim.record import (
+    Claim,
+    Nonce,
+    Statement,
+    read_record,
+    read_small,
+    secret_hash,
+    statement_id,
+)
+from certmark.claim.signing import (
+    check_signature,
+    issue_nonce,
+    nonce_randomness,
+    public_hex,
+    read_private,
+    read_public,
+)
+from certmark.claim.timestamps import QUERY_TYPE, request_for, stamp_of
+from certmark.data.loading import DataLike
+from certmark.errors import InputError, RunError
+from certmark.files import PathLike, check_output, write_atomically
+from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.user_code import is_url
+from certmark.randomness import new_secret
+from certmark.watermark.key import MOST_SLOTS, Key, Registration
+from certmark.watermark.key_file import KeyFile
+from certmark.watermark.preparing import prepare, weights_sha256
+from certmark.watermark.scheme import Job
+from certmark.watermark.schemes.unlearning import Unlearning
+
+_SHORTEST_WAIT, _LONGEST_WAIT = 2, 525_600  # minutes
+
+
+@dataclass(frozen=True)
+class Registered:
+    """How far a claim has come."""
+
+    claim: Path
+    id: str
+    request: Path | None = None
+    """For the timestamp authority, until there is a timestamp."""
+    stamped: str | None = None
+    round: int | None = None
+    round_due: str | None = None
+    complete: bool = False
+
+
+@dataclass(frozen=True)
+class Issued:
+    out: Path
+    claim_id: str
+    owner: str
+
+
+def commit(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    key: PathLike,
+    out: PathLike,
+    identity: PathLike,
+    judge: PathLike | None = None,
+    beacon: PathLike | None = None,
+    wait: float = 30,
+    recipients: int = 0,
+    labels_only: bool = False,
+    val_data: DataLike | None = None,
+    split: str | None = None,
+    coins: int | None = None,
+    reserve: int | None = None,
+    passphrase: str | None = None,
+    device: str = "auto",
+) -> Registered:
+    """Fix the probes, the test and the secret of a new key, and sign for them in the claim `out`.
+
+    The coins will also depend on a nonce from `judge`, a public key's file, or on the round of
+    `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
+    """
+    if (judge is None) == (beacon is None):
+        raise InputError("name where the later randomness comes from: --judge or --beacon")
+    if not 0 <= recipients < MOST_SLOTS:
+        raise InputError(f"--recipients is from 0 to {MOST_SLOTS - 1:,}, not {recipients}")
+    if not _SHORTEST_WAIT <= wait <= _LONGEST_WAIT:
+        raise InputError(f"--wait is from {_SHORTEST_WAIT} minutes to a year, not {wait:g}")
+    signer, chain = read_private(identity), None if beacon is None else open_beacon(beacon)
+    judge_key = None if judge is None else read_public(judge)
+    file = KeyFile(Path(key), passphrase)
+    if file.path.exists():
+        raise InputError(f"{key} exists, and a key cannot gain a claim later; name a new one")
+    path = check_output(out, inputs=[check_output(key)])
+    if path.exists():
+        raise InputError(f"{path} exists, and a claim is never overwritten")
+    original = as_classifier(model, device)
+    model_sha256 = weights_sha256(original, "mark")
+    prepared = prepare(original, original.open_data(data), split, val_data)
+    train, held_out = prepared.division.train, prepared.held_out
+    chance = new_secret("choices", None)
+    job = Job(original, train, held_out.tune, len(held_out.report), chance, coins, reserve)
+    made = Key(Unlearning.name, Unlearning().select(job), model_sha256, new_secret("key", None))
+
+    statement = Statement(
+        owner=public_hex(signer),
+        model_sha256=model_sha256,
+        preprocessing=original.spec,
+        probes=made.commitment.hex(),
+        secret=secret_hash(made.secret),
+        labels_only=labels_only,
+        slots=1 + recipients,
+        judge=judge_key,
+        beacon=chain.round_from(datetime.now(UTC) + timedelta(minutes=wait)) if chain else None,
+    ).model_dump_json()
+    claim = Claim(statement=statement, signature=signer.sign(statement_id(statement)).hex())
+    registration = Registration(statement=claim.id.hex(), slots=1 + recipients)
+    file.create(replace(made, registration=registration))
+    claim.write(path)
+    write_atomically(_request_path(path), request_for(claim))
+    return _progress(path, claim, chain)
+
+
+def stamp(claim: PathLike, source: PathLike) -> Registered:
+    """Add a timestamp: from the authority at a URL, or from a file with its reply to CLAIM.tsq."""
+    path = Path(claim)
+    held = Claim.read(path)
+    if held.timestamp is not None:
+        raise InputError(f"{path} has a timestamp, and a later one would only prove less")
+    if is_url(str(source)):
+        reply = exchange(str(source), request_for(held), QUERY_TYPE)
+    else:
+        reply = read_small(Path(source), "an RFC 3161 reply")
+    stamped = held.model_copy(update={"timestamp": reply.hex()})
+    result = _progress(path, stamped)
+    stamped.write(path)
+    _request_path(path).unlink(missing_ok=True)
+    return result
+
+
+def nonce(claim: PathLike, *, identity: PathLike, out: PathLike) -> Issued:
+    """For a judge: sign a nonce for a claim that names you. Each counts as one registration."""
+    held, signer = Claim.read(Path(claim)), read_private(identity)
+    path = check_output(out, inputs=[Path(claim), Path(identity)])
+    if path.exists():
+        raise InputError(f"{path} exists; choose another --out")
+    check_signature(held)
+    if held.terms.judge != public_hex(signer):
+        raise InputError(f"{claim} does not name {identity} as its judge")
+    write_atomically(path, issue_nonce(signer, held).model_dump_json(indent=1).encode())
+    return Issued(path, held.id.hex(), held.terms.owner)
+
+
+def complete(
+    claim: PathLike,
+    source: PathLike,
+    *,
+    key: PathLike,
+    beacon: PathLike = "quicknet",
+    passphrase: str | None = None,
+) -> Registered:
+    """Give the key its coins, from the judge's nonce file, or a beacon's round or relay's URL."""
+    path, chain = Path(claim), None
+    held = Claim.read(path)
+    stamped = stamp_of(held)
+    if held.terms.judge is not None:
+        given = read_record(Path(source), Nonce, "a judge's nonce")
+        held = held.model_copy(update={"nonce": given})
+        randomness = nonce_randomness(held, held.terms.judge or "")
+    else:
+        chain = open_beacon(beacon)
+        signature = _pulse(source, chain, named_round(held, chain, stamped)).signature
+        held = held.model_copy(update={"beacon_signature": signature})
+        randomness = beacon_randomness(held, chain, stamped)
+
+    def with_coins(waiting: Key) -> Key:
+        known = waiting.registration
+        if known is None or known.statement != held.id.hex():
+            raise InputError(f"{key} is not the key of the claim {path}")
+        if known.randomness not in (None, randomness):
+            raise InputError(f"{key} has its coins, and they are never redrawn")
+        held.write(path)  # first, so that no key has coins that its claim cannot show
+        return replace(waiting, registration=known.model_copy(update={"randomness": randomness}))
+
+    KeyFile(Path(key), passphrase).amend(with_coins)
+    return _progress(path, held, chain)
+
+
+def _pulse(source: PathLike, chain: Beacon, number: int) -> Pulse:
+    if not is_url(str(source)):
+        content = read_small(Path(source), "a beacon's round")
+    elif (due := chain.time_of(number)) > datetime.now(UTC):
+        raise RunError(f"the beacon's round {number} is not due until {due.isoformat()}")
+    else:
+        base = str(source).rstrip("/")
+        base += f"/{QUICKNET_PATH}" * (chain == QUICKNET and not base.endswith(QUICKNET_PATH))
+        content = exchange(f"{base}/public/{number}")
+    try:
+        return Pulse.model_validate_json(content)
+    except ValidationError:
+        raise InputError("a beacon's round is JSON with a `round` and a `signature`") from None
+
+
+def _request_path(claim: Path) -> Path:
+    return claim.with_name(f"{claim.name}.tsq")
+
+
+def _progress(path: Path, claim: Claim, chain: Beacon | None = None) -> Registered:
+    named = claim.terms.beacon
+    return Registered(
+        claim=path,
+        id=claim.id.hex(),
+        request=_request_path(path) if claim.timestamp is None else None,
+        stamped=None if claim.timestamp is None else stamp_of(claim).time.isoformat(),
+        round=named.number if named else None,
+        round_due=chain.time_of(named.number).isoformat() if chain and named else None,
+        complete=claim.nonce is not None or claim.beacon_signature is not None,
+    )

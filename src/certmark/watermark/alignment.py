@@ -1,0 +1,88 @@
+"""Which of the marked model's classes each of a suspect's stands for.
+
+It is worked out from the answers and from what the key fixed before the coins, so it is as
+independent of the coins as the suspect is.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from certmark.data.images import Indices
+from certmark.data.labels import MOST_CLASSES
+from certmark.errors import InputError
+from certmark.models.answers import Answers
+
+ClassMap = tuple[int | None, ...]
+"""For each of the suspect's classes, ours, or None."""
+
+_NOBODY = -1
+_CONTROL_VOTES = 4
+_UNMOVED_VOTES = 1.5  # two classes change places for a control, but not for a stray probe
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What a suspect said of images whose class is known to be one of a pair."""
+
+    labels: Indices
+    pairs: Indices
+    """For a control, its class twice."""
+
+    def share_explained(self, mapping: ClassMap) -> float:
+        return float((_lookup(mapping)[self.labels, None] == self.pairs).any(1).mean())
+
+
+def unmoved(count: int, classes: int, theirs: Sequence[str], ours: Sequence[str]) -> ClassMap:
+    """What holds if nothing was moved: the same name if it answers by name, else the number."""
+    if not theirs:
+        return tuple(number if number < classes else None for number in range(count))
+    places = {name.casefold(): place for place, name in enumerate(ours)}
+    return tuple(places.get(name.casefold()) for name in theirs)
+
+
+def align(seen: Sighting, expected: ClassMap) -> ClassMap:
+    """The one-to-one pairing that explains the most answers. Spare classes join their likest."""
+    votes: Counter[tuple[int, int]] = Counter()
+    for label, (first, second) in zip(seen.labels.tolist(), seen.pairs.tolist(), strict=True):
+        for own in {first, second}:
+            votes[label, own] += _CONTROL_VOTES if first == second else 1
+    ours = np.unique(seen.pairs)
+    asked_about = set(ours.tolist())
+    kept = [(at, own) for at, own in enumerate(expected) if own is not None and own in asked_about]
+    theirs = np.unique([*seen.labels, *(number for number, _ in kept)])
+    table = np.zeros((len(theirs), len(ours)), np.float32)
+    for (row, column), count in [*votes.items(), *((pair, _UNMOVED_VOTES) for pair in kept)]:
+        table[theirs.searchsorted(row), ours.searchsorted(column)] += count
+
+    chosen = table.argmax(1)
+    rows, columns = linear_sum_assignment(table, maximize=True)
+    supported = table[rows, columns] > 0
+    chosen[rows[supported]] = columns[supported]
+    found = dict(zip(theirs.tolist(), ours[chosen].tolist(), strict=True))
+    return tuple(found.get(number, own) for number, own in enumerate(expected))
+
+
+def checked_mapping(mapping: Sequence[int | None]) -> ClassMap:
+    for each in mapping:
+        if each is not None and not (each == int(each) and 0 <= each < MOST_CLASSES):
+            raise InputError(f"--mapping takes class numbers from 0, not {each}")
+    return tuple(None if each is None else int(each) for each in mapping)
+
+
+def translate(answers: Answers, mapping: ClassMap, classes: int) -> Answers:
+    """The answers in our classes. One of ours that the suspect lacks gets its lowest score."""
+    lookup, logits = _lookup(mapping), None
+    if answers.logits is not None:
+        logits = answers.logits.min(1, keepdims=True).repeat(classes, 1)
+        for column, own in zip(answers.logits.T, mapping, strict=False):
+            if own is not None:
+                np.maximum(logits[:, own], column, out=logits[:, own])
+    return Answers(lookup[answers.labels], logits)
+
+
+def _lookup(mapping: ClassMap) -> Indices:
+    return np.array([_NOBODY if each is None else each for each in mapping], np.int64)

@@ -1,0 +1,188 @@
+"""A key on disk. It is never replaced by another; it can only gain recipients or its coins."""
+
+import json
+import os
+import secrets
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.numpy
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+from filelock import FileLock
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from certmark.errors import InputError, reading, require_known_version
+from certmark.files import KEY_ENTRY, PathLike, check_output, write_atomically
+from certmark.models.spec import Record
+from certmark.watermark.key import Key, Registration
+
+PASSPHRASE_VARIABLE = "CERTMARK_PASSPHRASE"
+LARGEST_KEY = 10**9
+
+
+class _Header(Record):
+    version: Literal[1] = 1
+    scheme: str
+    model_sha256: str
+    secret: str
+    seeded: bool
+    recipients: tuple[str, ...] = ()
+    registration: Registration | None = None
+    checksum: str
+
+
+class _Seal(Record):
+    """The header of an encrypted key. The work is fixed, so that no file can ask for more."""
+
+    version: Literal[1] = 1
+    cipher: Literal["scrypt-131072-8-1/aes-256-gcm"] = "scrypt-131072-8-1/aes-256-gcm"
+    salt: str
+    nonce: str
+
+    def cipher_for(self, passphrase: str) -> AESGCM:
+        text = unicodedata.normalize("NFC", passphrase).encode()
+        return AESGCM(Scrypt(bytes.fromhex(self.salt), 32, 2**17, 8, 1).derive(text))
+
+
+@dataclass(frozen=True)
+class KeyFile:
+    path: Path
+    passphrase: str | None = field(default=None, repr=False)
+    """Without one, an encrypted key is opened with $CERTMARK_PASSPHRASE."""
+
+    def __post_init__(self) -> None:
+        if self.passphrase == "":
+            raise InputError("the passphrase is empty")
+
+    @property
+    def encrypted(self) -> bool:
+        with reading(self.path, "a certmark key"):
+            return "cipher" in self._header()
+
+    def read(self) -> Key:
+        with reading(self.path, "a certmark key"):
+            fields, arrays = self._header(), safetensors.numpy.load_file(self.path)
+            if "cipher" in fields:
+                arrays = self._unseal(_Seal.model_validate(fields), arrays["sealed"])
+                fields = json.loads(arrays.pop(KEY_ENTRY).tobytes())
+            header = _Header.model_validate(fields)
+            key = Key(
+                header.scheme,
+                {name: array.copy() for name, array in arrays.items()},
+                header.model_sha256,
+                bytes.fromhex(header.secret),
+                header.seeded,
+                header.recipients,
+                header.registration,
+            )
+        if key.checksum != header.checksum:
+            raise InputError(f"{self.path} is damaged: its contents do not match its checksum")
+        return key
+
+    def create(self, key: Key) -> None:
+        """It is encrypted if there is a passphrase."""
+        content = _content(key, self.passphrase)
+        if len(content) > LARGEST_KEY * 0.98:  # the rest is for recipients
+            raise InputError("the key would pass 1 GB; use fewer --coins or smaller images")
+        try:
+            write_atomically(self.path, content, private=True, replace=False)
+        except FileExistsError:
+            raise InputError(
+                f"{self.path} already exists, and a key is never overwritten"
+            ) from None
+
+    def read_or_create(self, make: Callable[[], Key]) -> Key:
+        """Of two runs that start at once, the second takes the first one's key."""
+        if not self.path.exists():
+            key = make()
+            try:
+                self.create(key)
+            except InputError:
+                if not self.path.exists():
+                    raise
+        return self.read()
+
+    def amend(self, change: Callable[[Key], Key]) -> Key:
+        """Other runs wait, so no change is lost."""
+        with self._locked():
+            before = self.read()
+            after = change(before)
+            if after.checksum != before.checksum:
+                self._rewrite(after, self._needed_passphrase() if self.encrypted else None)
+        return after
+
+    def protect(self, new_passphrase: str | None) -> None:
+        with self._locked():
+            self._rewrite(self.read(), KeyFile(self.path, new_passphrase).passphrase)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        path = self.path.resolve()
+        with FileLock(check_output(path.with_name(f".{path.name}.lock"))):
+            yield
+
+    def _rewrite(self, key: Key, passphrase: str | None) -> None:
+        content = _content(key, passphrase)
+        write_atomically(self.path.resolve(), content, private=True, amends_key=True)
+
+    def _header(self) -> dict[str, Any]:
+        if self.path.stat().st_size > LARGEST_KEY:
+            raise InputError(f"{self.path} is over 1 GB, the limit for a key")
+        with safe_open(self.path, "np") as file:
+            text = (file.metadata() or {}).get(KEY_ENTRY)
+        if text is None:
+            raise InputError(f"{self.path} is not a certmark key")
+        fields: dict[str, Any] = json.loads(text)
+        require_known_version(self.path, fields["version"], 1)
+        return fields
+
+    def _needed_passphrase(self) -> str:
+        passphrase = self.passphrase or os.environ.get(PASSPHRASE_VARIABLE)
+        if not passphrase:
+            raise InputError(
+                f"{self.path} is encrypted; put its passphrase in {PASSPHRASE_VARIABLE}"
+            )
+        return passphrase
+
+    def _unseal(self, seal: _Seal, sealed: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        cipher = seal.cipher_for(self._needed_passphrase())
+        try:
+            content = cipher.decrypt(bytes.fromhex(seal.nonce), sealed.tobytes(), None)
+        except InvalidTag:
+            raise InputError(
+                f"the passphrase does not open {self.path}, or the file is damaged"
+            ) from None
+        return safetensors.numpy.load(content)
+
+
+def open_key(key: PathLike | Key, passphrase: str | None = None) -> Key:
+    return key if isinstance(key, Key) else KeyFile(Path(key), passphrase).read()
+
+
+def _content(key: Key, passphrase: str | None) -> bytes:
+    header = _Header(
+        scheme=key.scheme,
+        model_sha256=key.model_sha256,
+        secret=key.secret.hex(),
+        seeded=key.seeded,
+        recipients=key.recipients,
+        registration=key.registration,
+        checksum=key.checksum,
+    ).model_dump_json()
+    arrays = {name: np.asarray(each, order="C") for name, each in key.arrays.items()}
+    if passphrase is None:
+        return safetensors.numpy.save(arrays, {KEY_ENTRY: header})
+    inside = safetensors.numpy.save(arrays | {KEY_ENTRY: np.frombuffer(header.encode(), np.uint8)})
+    seal = _Seal(salt=secrets.token_hex(16), nonce=secrets.token_hex(12))
+    sealed = seal.cipher_for(passphrase).encrypt(bytes.fromhex(seal.nonce), inside, None)
+    return safetensors.numpy.save(
+        {"sealed": np.frombuffer(sealed, np.uint8)}, {KEY_ENTRY: seal.model_dump_json()}
+    )

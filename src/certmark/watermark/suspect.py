@@ -1,0 +1,99 @@
+"""Asking a suspect about probes, while telling it as little as possible."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark.data.images import Batch, Images, Indices, to_levels
+from certmark.errors import InputError
+from certmark.models.answers import Answers
+from certmark.models.classifier import Classifier
+from certmark.progress import progress
+from certmark.randomness import derive_seed
+from certmark.watermark.alignment import ClassMap, translate
+
+Levels = NDArray[np.uint8]
+
+_LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)
+
+
+@dataclass(frozen=True)
+class Decoys:
+    """Other images, which are sent among the probes while they last."""
+
+    images: Images
+    per_probe: int = 1
+
+
+@dataclass
+class Suspect:
+    model: Classifier
+    labels_only: bool
+    mapping: ClassMap | None = None
+    """The owner's word for its classes. If so, answers come in the marked model's."""
+    decoys: Decoys | None = None
+    buy: Callable[[Batch], Answers] | None = None
+    """In place of `model.query`, to keep paid answers."""
+    reused: int = 0
+    """Answers that an earlier run had paid for."""
+    decoys_sent: int = 0
+    _answers: list[Answers] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its classes in order, if it answers by name."""
+        return sorted(self.model.names_seen) if self.mapping is None else []
+
+    def ask(self, pixels: Levels) -> Answers:
+        """They are sent in an order that depends on them alone."""
+        random = np.random.default_rng(derive_seed(pixels.tobytes()))
+        mixed = np.concatenate([pixels, *self._next_decoys(len(pixels))])
+        order = random.permutation(len(mixed))
+        answers = Answers.join(self._stream(self._fitted(mixed[order])))
+        self._answers.append(rows_of(answers, order.argsort()[: len(pixels)]))
+        return self.latest(len(pixels))
+
+    def latest(self, count: int) -> Answers:
+        """The last answers again. New names may since have changed the classes' numbers."""
+        answers = self.model.in_name_order(Answers.join(self._answers))[-count:]
+        answers = replace(answers, logits=None) if self.labels_only else answers
+        return answers if self.mapping is None else self._mapped(answers, self.mapping)
+
+    def _mapped(self, answers: Answers, mapping: ClassMap) -> Answers:
+        if self.model.names_seen:
+            raise InputError("with --mapping, list the suspect's classes in order in --classes")
+        theirs = self.model.classes or max(len(mapping), int(answers.labels.max()) + 1)
+        if theirs != len(mapping):
+            raise InputError(f"--mapping has {len(mapping)} entries for {theirs} classes")
+        return translate(answers, mapping, 1 + max(each or 0 for each in mapping))
+
+    def _next_decoys(self, probes: int) -> list[Levels]:
+        if self.decoys is None:
+            return []
+        start = self.decoys_sent
+        some = self.decoys.images.subset(slice(start, start + probes * self.decoys.per_probe))
+        self.decoys_sent += len(some)
+        return list(map(to_levels, some.blocks()))
+
+    def _fitted(self, pixels: Levels) -> Images:
+        """At the suspect's size, and in grey or colour as it takes them."""
+        shape = self.model.spec.input_shape
+        if shape and (pixels.shape[1], shape[0]) == (1, 3):
+            pixels = pixels.repeat(3, 1)
+        elif shape and (pixels.shape[1], shape[0]) == (3, 1):
+            pixels = np.stack([(_LUMA * each).sum(0)[None].round().astype("u1") for each in pixels])
+        images = replace(Images.of(pixels), source=Path("the key"))
+        return self.model.open_data(images).load(None, ["all"])
+
+    def _stream(self, images: Images) -> Iterator[Answers]:
+        with progress("Querying", len(images)) as advance:
+            for block in images.blocks():
+                yield (self.buy or self.model.query)(block)
+                advance(len(block))
+
+
+def rows_of(answers: Answers, rows: Indices) -> Answers:
+    return Answers(answers.labels[rows], None if answers.logits is None else answers.logits[rows])

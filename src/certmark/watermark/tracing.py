@@ -1,0 +1,79 @@
+"""Holding a scheme's findings against the coins of every copy. Only here do the two meet."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark.stats.signs import Spread, spread
+from certmark.watermark.evidence import log10_p, strongest
+from certmark.watermark.key import Key, toss
+from certmark.watermark.scheme import Finding, Plan, Scheme
+from certmark.watermark.suspect import Suspect
+
+
+@dataclass(frozen=True)
+class Trace:
+    finding: Finding
+    """Of the look that showed the most."""
+    slots: int
+    log10_p: float | None = None
+    matches: tuple[int, ...] = ()
+    """Slots, the best first."""
+    coins: int = 0
+    score: float | None = None
+    spread: Spread | None = None
+    stopped_early: bool = False
+
+
+def trace(
+    method: Scheme,
+    key: Key,
+    suspect: Suspect,
+    plans: Sequence[Plan],
+    slots: Sequence[int],
+    alpha: float,
+    tries: int = 1,
+) -> Trace:
+    """α is shared among plans, their looks, the slots, and the `tries` that the owner had."""
+    origin, cost = key.origin, math.log10(len(plans) * len(slots) * tries)
+    least, stopped_early = np.full(len(slots), np.inf), False
+    for plan in plans:
+        spent = 0.0
+        for finding in method.looks(key.arrays, suspect, plan):
+            spent += finding.share
+            if not (finding.share > 0 and spent <= 1 + 1e-9):
+                raise ValueError("a scheme's looks may share α, but not spend more")
+            if not finding.statistics:
+                return Trace(finding, len(slots), score=finding.score)
+            end = finding.first_coin + max(map(np.size, finding.statistics))
+            heads = np.stack([toss(key.secret, origin, end, slot) for slot in slots])
+            heads = heads[:, finding.first_coin :]
+            p = log10_p(finding.statistics, heads) + cost - math.log10(finding.share)
+            if p.min() <= least.min():
+                best = finding, heads[p.argmin()]
+            least = np.minimum(least, p)
+            if plan.stop_early and least.min() <= math.log10(alpha):
+                stopped_early = spent < 1 - 1e-9
+                break
+    finding, coins = best
+    weights = strongest(finding.statistics, coins)
+    order = least.argsort(kind="stable")
+    return Trace(
+        finding=finding,
+        slots=len(slots),
+        log10_p=min(0.0, float(least.min())),
+        matches=tuple(slots[at] for at in order if least[at] <= math.log10(alpha)),
+        coins=len(coins),
+        score=_score(finding, coins),
+        spread=spread(weights, coins[: len(weights)]),
+        stopped_early=stopped_early,
+    )
+
+
+def _score(finding: Finding, heads: NDArray[np.bool_]) -> float | None:
+    if finding.guesses is None:
+        return finding.score
+    return float(np.mean(finding.guesses == np.where(heads[: len(finding.guesses)], 1, -1)))
