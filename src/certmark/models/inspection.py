@@ -16,7 +16,7 @@ from certmark.stats.binomial import interval
 class InspectResult:
     input_shape: Shape
     classes: int | None
-    """None if the model gives only labels and no names were given."""
+    """None if the model gives only labels or its top classes, and no names were given."""
     class_names: tuple[str, ...] | None
     outputs: str
     layout: str
@@ -60,6 +60,7 @@ def inspect(
     if data is not None:
         images = classifier.open_data(data).load(split, FOR_TESTING).subset(slice(limit))
         shape, count = images.shape, len(images)
+        classifier.learn_names = images.labels is None and against is None
         meter.require_room(count * sum(each.meter is meter for each in models), "--limit")
         predictions = checked_predictions(classifier, images)
         if images.labels is not None:
@@ -71,12 +72,18 @@ def inspect(
     elif shape is None:
         raise InputError("the model does not say its input shape; give --input-shape or --data")
     else:
+        classifier.learn_names = True
         classifier.query(canaries(shape)[:queries])
     assert classifier.reading is not None
+    if seen := tuple(sorted(classifier.names_seen)):
+        complaint = (
+            f"the model names only its top classes; {len(seen)} were seen, such as {seen[0]!r}, "
+            "and most commands need all of them in --classes FILE"
+        )
     return InspectResult(
         input_shape=shape,
-        classes=classifier.classes,
-        class_names=classifier.spec.class_names,
+        classes=None if seen else classifier.classes,
+        class_names=seen or classifier.spec.class_names,
         outputs=classifier.reading.outputs,
         layout=classifier.spec.layout or "nchw",
         runtime=classifier.backend.runtime,

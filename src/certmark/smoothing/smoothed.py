@@ -114,14 +114,17 @@ class Smoothed:
             )
         endpoint = None
         if (remote := base.remote) is not None:
-            rounding = "clipped to the range 0 to 1 and sent as 8 bits" if remote.is_8_bit else None
+            rounding = "clipped to 0 to 1 and sent as 8 bits" if remote.is_8_bit else None
             endpoint = Endpoint(address=remote.address, rounding=rounding)
             self.notes.append(
-                f"this is about {endpoint.address} as it answered at {now()}, and assumes that "
+                f"this is about {endpoint.address} as it answered from {now()}, and assumes that "
                 f"{endpoint.assumption}; canary images test that, but cannot prove it"
             )
-            if rounding:
-                self.notes.append(f"noisy images were {rounding}, as part of the classifier")
+        if endpoint and endpoint.rounding:
+            self.notes.append(f"noisy images are {endpoint.rounding}, as part of the classifier")
+        elif base.spec.clip:
+            reach = "{:g} to {:g}".format(*base.spec.clip)
+            self.notes.append(f"noisy images are clipped to {reach}, as part of the classifier")
         self.description = Description(
             sha256=backend.sha256,
             name=base.name,

@@ -98,6 +98,17 @@ def test_hugging_face_gets_clipped_pictures_and_gives_names(owner, wants):
     assert np.array_equal(3 - labels, owner.module(torch.tensor(noisy).clip(0, 1)).argmax(1))
 
 
+def test_passing_errors_do_not_cost_the_one_format_that_works(owner):
+    def fault(seen):
+        if seen.headers["content-type"] != "image/png":
+            return Reply("no", 415)
+        return seen.number < 2 and Reply("oops", 500)
+
+    with Server(owner.module, fault=fault) as server:
+        result = certmark.inspect(server.url(HF), IMAGES)
+    assert (result.classes, result.class_names, result.queries) == (None, NAMES, len(IMAGES) + 3)
+
+
 def test_columns_grow_as_names_appear_also_through_the_ledger(owner, tmp_path):
     def ask(images):
         model = replace(certmark.load_model(server.url(HF)), learn_names=True)

@@ -23,7 +23,7 @@ Reply = TypeVar("Reply")
 _LONGEST_BACKOFF = 30
 _LONGEST_RETRY_AFTER = 600
 _WAIT_WORTH_A_LINE = 5
-_RETRIES_BEFORE_ANY_ANSWER = 4  # until then, a mistake is likelier than an outage
+_RETRIES_BEFORE_ANY_ANSWER = 5  # until then, a mistake is likelier than an outage
 _ANSWERS_PER_LANE = 32
 _ABOUT_THE_INPUT = re.compile(r"shape|dimension|rank|input|channel", re.IGNORECASE)
 
@@ -71,6 +71,10 @@ class _Part:
     def size(self) -> int:
         return self.stop - self.start
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.stop)
+
 
 class Dispatcher(Generic[Reply]):
     """Learns which of a protocol's `formats` the server takes, and how many images at once.
@@ -80,9 +84,9 @@ class Dispatcher(Generic[Reply]):
     """
 
     def __init__(self, address: str, pace: Pace, formats: int = 1, fixed: int | None = None):
-        self._address, self._pace, self._formats, self._fixed = address, pace, formats, fixed
-        self._format = self._largest_answered = 0
-        self._ceiling = 2**62
+        self._address, self._pace, self._fixed = address, pace, fixed
+        self._formats = deque(range(formats))
+        self._largest_answered, self._ceiling = 0, 2**62
 
     def run(
         self,
@@ -107,7 +111,7 @@ class Dispatcher(Generic[Reply]):
                     part = self._take(waiting, most)
                     meter.charge(self._fixed or part.size)
                     self._pace.started()
-                    running[pool.submit(send, slice(part.start, part.stop), self._format)] = part
+                    running[pool.submit(send, part.rows, self._formats[0])] = part
                 elif not running:
                     time.sleep(self._pace.delay)
                 else:
@@ -146,18 +150,20 @@ class Dispatcher(Generic[Reply]):
         else:
             self._largest_answered = max(self._largest_answered, part.size)
             self._pace.answered()
-            keep(slice(part.start, part.stop), reply)
+            keep(part.rows, reply)
 
     def _again(self, part: _Part, failure: Failure) -> _Part:
         if failure.too_large and part.size > 1 and not self._fixed:
             self._ceiling = min(self._ceiling, (part.size + 1) // 2)
             return part
         proven = self._largest_answered > 0
-        # Some servers answer a format that they cannot read with 500, so a second one decides.
-        refused = failure.may_be_the_format and (not failure.may_pass or part.failures > 0)
-        if refused and not proven and self._format + 1 < self._formats:
-            self._format += 1
-            return replace(part, failures=0)
+        if not proven and failure.may_be_the_format and len(self._formats) > 1:
+            if not failure.may_pass:
+                self._formats.popleft()
+                return part
+            # Some servers give a 500 for a format that they cannot read, and others now and then.
+            if part.failures % 3 == 1:
+                self._formats.rotate(-1)
         retries = self._pace.retries
         if not proven and not failure.busy:
             retries = min(retries, _RETRIES_BEFORE_ANY_ANSWER)
