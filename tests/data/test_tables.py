@@ -35,7 +35,6 @@ def saved(folder, text):
         table(),
         table(""),
         table().encode("utf-8-sig"),
-        table().encode("cp1252"),
         table().replace(",", "\t").encode("utf-16"),
         table().replace("\n", "\r\n").replace("/", "\\"),
         table().replace("\n", "\r"),
@@ -57,7 +56,7 @@ def test_a_table_reads_alike_however_it_was_saved(pets, text):
     assert holds(read(saved(pets, text)), PHOTOS, LABELS)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_the_first_character_does_not_sway_the_encoding(pets, encoding):
     for start in "#.~_é€\n1":
         text = table(f"{start} our pets\n", "./{path},{name}\n")
@@ -102,6 +101,7 @@ def test_whatever_the_csv_module_writes_is_read_back(pets, ends, mark, quoting, 
         (table(footer="cat/5.png,cat\0\n"), "line 8 .* control character"),
         (table(row="{path},{label}\n", footer="cat/5.png,about 2\n"), "'about 2' once"),
         (table("path,label,split\n", "{path},0,test\n", "cat/5.png,0,tset"), "line 8 .* 'tset'"),
+        (table().encode("cp1252"), "save it as CSV UTF-8"),
         ("cat/5.png,猫\nant/0.png,狗".encode("gbk"), "save it as CSV UTF-8"),
     ],
     ids=range(18),

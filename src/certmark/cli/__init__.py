@@ -23,6 +23,7 @@ from certmark.cli import (
     predict,
     radius,
     report,
+    serve,
     train,
     tune_noise,
     verify,
@@ -50,6 +51,7 @@ for _command in (
     tune_noise.tune_noise,
     audit_privacy.audit_privacy,
     export.export,
+    serve.serve,
     report.report,
 ):
     app.command()(_command)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from certmark.errors import RunError, one_line
+from certmark.files import cache_folder
 from certmark.progress import log, progress
 
 _SECONDS_OF_SILENCE = 60
@@ -67,9 +68,7 @@ def fetch(name: str) -> list[Path]:
     """The set's files in the cache. Those that are missing or changed are downloaded."""
     import pooch  # slow to import
 
-    folder = (
-        Path(os.environ.get("CERTMARK_CACHE") or pooch.os_cache("certmark")).expanduser() / name
-    )
+    folder = cache_folder() / name
     mirror = os.environ.get("CERTMARK_DATA_MIRROR")
     address = f"{mirror.rstrip('/')}/{name}" if mirror else SETS[name].address
     files = {file.name: file for file in SETS[name].files}

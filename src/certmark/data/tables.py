@@ -22,8 +22,7 @@ from certmark.errors import InputError
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt"
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_WORD_OF_ACCENTS = re.compile(r"(?<![^\x00-@])[^\x00-\x7f]{2,}(?![^\x00-@])")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]  # a file does not say which older code page it is in
 _DELIMITERS = ",;\t| "
 _SAMPLE_CHARACTERS = 2**16
 _PATH_COLUMNS = (
@@ -115,9 +114,9 @@ def _read_lines(path: Entry) -> list[_Line]:
         decoded = from_bytes(
             file.read(), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
         ).best()
+        if decoded is None:
+            raise InputError(f"{path} is not Unicode text; save it as CSV UTF-8")
         text = str(decoded)
-        if decoded is None or (decoded.encoding == "cp1252" and _WORD_OF_ACCENTS.search(text)):
-            raise InputError(f"{path} is neither Unicode nor Western text; save it as CSV UTF-8")
         delimiter = max(_DELIMITERS, key=partial(_fit, text[:_SAMPLE_CHARACTERS]))
         lines = _lines(text, delimiter)
     for line in lines:
