@@ -16,7 +16,7 @@ CLI = """# Command line
 """
 API = """# Python API
 
-`make docs` writes this page from the code. Arguments mean what the [options](cli.md) of the same name
+`make docs` writes this page from the code. Arguments mean what the [options](cli.md) of that name
 do. A `model` is any [MODEL](models.md), and `data` any [DATA](data.md). Bad input raises
 `certmark.InputError`, and a failed run `certmark.RunError`; both are `certmark.CertmarkError`s.
 """

@@ -50,7 +50,7 @@ def saved(folder, text):
         table("", "{path} {label}\n"),
         table("", "{name};{path}\n"),
     ],
-    ids=range(18),
+    ids=range(17),
 )
 def test_a_table_reads_alike_however_it_was_saved(pets, text):
     assert holds(read(saved(pets, text)), PHOTOS, LABELS)
@@ -104,7 +104,7 @@ def test_whatever_the_csv_module_writes_is_read_back(pets, ends, mark, quoting, 
         (table().encode("cp1252"), "save it as CSV UTF-8"),
         ("cat/5.png,猫\nant/0.png,狗".encode("gbk"), "save it as CSV UTF-8"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_what_is_wrong_or_unclear_is_named(pets, text, cause):
     with pytest.raises(InputError, match=cause):
