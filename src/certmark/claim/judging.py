@@ -7,7 +7,7 @@ from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.record import Claim
 from certmark.claim.signing import read_public
 from certmark.data.loading import DataLike
-from certmark.errors import InputError, require_error_rate
+from certmark.errors import require_error_rate
 from certmark.files import PathLike
 from certmark.models.loading import ModelLike
 from certmark.watermark.key import Key
@@ -75,7 +75,7 @@ def judge(
         return conclude(held, chain, None)
     suspect = open_suspect(model, device, held.terms.labels_only, queries)
     add_decoys(suspect, chain.key, decoys, decoys_per_probe)
-    with keeping_answers(suspect, chain.key, ledger):
+    with keeping_answers(suspect, chain.key, ledger, "judge"):
         verdict = committed_test(held, chain, suspect, alpha, probes_within(queries, suspect))
     return conclude(held, chain, verdict)
 
@@ -87,11 +87,10 @@ def committed_test(
     key, method = chain.key, Unlearning()
     assert key is not None
     reserved = sum(len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
-    if probes is not None and probes <= reserved:
-        raise InputError(f"--queries is too small: the reserve alone has {reserved} probes")
-    plans = [Plan(reserve=True)] * bool(reserved) + [Plan(probes=probes and probes - reserved)]
+    others = None if probes is None else probes - reserved
+    plans = [Plan(reserve=True)] * bool(reserved) + [Plan(probes=others)]
     found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, chain.registrations)
-    return describe(found, method, key, suspect, alpha, reserve=bool(reserved))
+    return describe(found, method, key, suspect, alpha)
 
 
 def conclude(claim: Claim, chain: Chain, verdict: VerifyResult | None) -> JudgeResult:

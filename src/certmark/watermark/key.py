@@ -23,6 +23,8 @@ class Registration(Record):
     statement: str
     """The hash of the signed statement."""
     slots: int
+    needed_log10_p: float = 0
+    """What one look must reach for a judge with the usual allowances."""
     randomness: str | None = None
     """From the judge or the beacon. Until it comes, the key has no coins."""
 

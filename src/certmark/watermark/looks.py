@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from certmark.data.images import Indices
+from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError
 from certmark.models.accuracy import near_chance
 from certmark.watermark.alignment import Sighting, align, translate, unmoved
@@ -23,6 +24,7 @@ _FIRST_SINGLES = 48
 _FIRST_CONTROLS = 24
 _FIELD_LOOKS = 3
 _LEAST_EXPLAINED = 0.5
+_MOST_ALIASES = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Stage:
 
 
 def take_looks(arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
+    """A plan that cannot be followed is refused at once, before the first look is asked for."""
     probes, field, first_coin = Probes.among(arrays), Field.among(arrays), 0
     if plan.reserve:
         if f"{RESERVE}images" not in arrays:
@@ -46,8 +49,20 @@ def take_looks(arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding
         first_coin = len(probes.own) + (field.coins if field else 0)
         probes, field = Probes.among(arrays, RESERVE), None
     names = json.loads(arrays["class_names"].tobytes()) if "class_names" in arrays else []
+    whole = _Stage(len(probes.own), len(probes.controls), len(field.images) if field else 0)
+    stages = _stages(whole, plan)
+    return _send(stages, probes, field, names, suspect, first_coin)
+
+
+def _send(
+    stages: list[_Stage],
+    probes: Probes,
+    field: Field | None,
+    names: list[str],
+    suspect: Suspect,
+    first_coin: int,
+) -> Iterator[Finding]:
     kinds = [probes.images, probes.controls, field.images if field else probes.images[:0]]
-    stages = _stages(_Stage(*map(len, kinds)), plan)
     kind_sent = np.empty(0, np.int64)
     for stage in stages:
         wanted = stage.singles, stage.controls, stage.broad
@@ -74,7 +89,7 @@ def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
     if not affordable:
         raise InputError(
             f"--queries is too small: the shortest test sends {stages[0].size} probes, "
-            "and any decoys besides"
+            "beside any decoys and a claim's reserve"
         )
     return affordable if plan.stop_early else affordable[-1:]
 
@@ -95,7 +110,7 @@ def _finding(
     theirs = len(suspect.names) or suspect.model.classes
     mapping, explained = None, 1.0
     if suspect.mapping is None:
-        width = theirs or int(answers.labels.max()) + 1
+        width = max(min(theirs or 0, MOST_CLASSES), int(answers.labels.max()) + 1)
         mapping = align(seen, unmoved(width, ours, suspect.names, names))
         answers, explained = translate(answers, mapping, ours), seen.share_explained(mapping)
     elif max(each or 0 for each in suspect.mapping) >= ours:
@@ -107,6 +122,11 @@ def _finding(
         excuses.append(
             f"the suspect has {theirs} classes and the marked model {ours}: the coins refer to "
             "those, so nothing can be shown about a model that was moved to other classes"
+        )
+    if (used := len(np.unique(seen.labels))) > _MOST_ALIASES * ours:
+        excuses.append(
+            f"the suspect gave {used} different labels for {ours} classes; if several stand for "
+            "one class, too few answers show which, and --mapping is needed"
         )
     named = np.where(easy.labels < 0, ours, easy.labels)
     complaint = near_chance(named, probes.control_labels, ours)

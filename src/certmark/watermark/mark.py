@@ -139,7 +139,9 @@ def mark(
     def check_and_save() -> tuple[float, Trace, float | None, float | None]:
         after, found = measured_accuracy(marked, held_out.report), examine(marked)
         limit = 1 if max_loss is None and found.log10_p is None else allowed
-        failure = _failure(before, after, limit, found.log10_p)
+        claimed = owner_key.registration
+        needed = min(_WEAKEST_LOG10_P, claimed.needed_log10_p if claimed else 0)
+        failure = _failure(before, after, limit, found.log10_p, needed)
         if path is not None and failure is None:
             save_model(marked, path)
         for checkpoint in job.checkpoints:  # so that a retry trains afresh
@@ -211,8 +213,10 @@ def _fitting(key: Key, path: Path, model_sha256: str, scheme: Scheme) -> Key:
     return key
 
 
-def _failure(before: float, after: float, max_loss: float, evidence: float | None) -> str | None:
-    if evidence is not None and evidence > _WEAKEST_LOG10_P:
+def _failure(
+    before: float, after: float, max_loss: float, evidence: float | None, needed: float
+) -> str | None:
+    if evidence is not None and evidence > needed:
         return f"the mark did not take (p = 1e{math.ceil(evidence)}): try more --steps"
     if before - after > max_loss + 1e-9:
         return (

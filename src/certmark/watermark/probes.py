@@ -128,9 +128,11 @@ def select(images: Images, found: Survey, closest: Indices, *counts: int) -> lis
     so that the sets, and any first part of one, are alike.
     """
     labels, total = images.required_labels("mark"), sum(counts)
-    dealt = np.random.default_rng(derive_seed(images.fingerprint)).permutation(closest[:total])
-    rest = closest[total:]
-    easy = rest[np.argsort(-found.margin[rest], kind="stable")]
+    random, rest = np.random.default_rng(derive_seed(images.fingerprint)), closest[total:]
+    dealt = random.permutation(closest[:total])
+    # Any image of the surer half may be a control, so a thief cannot spoil them at a small cost.
+    rest = random.permutation(rest)
+    easy = rest[np.argsort(found.margin[rest] < np.median(found.margin[rest]), kind="stable")]
     # With many classes, each needs a control of its own.
     spare = min(_MOST_BYTES // images.dimension - total, len(easy) // 2)
     sets = []

@@ -40,9 +40,9 @@ def trace(
     """α is shared among plans, their looks, the slots, and the `tries` that the owner had."""
     origin, cost = key.origin, math.log10(len(plans) * len(slots) * tries)
     least, stopped_early = np.full(len(slots), np.inf), False
-    for plan in plans:
+    for plan, looks in [(each, method.looks(key.arrays, suspect, each)) for each in plans]:
         spent = 0.0
-        for finding in method.looks(key.arrays, suspect, plan):
+        for finding in looks:
             spent += finding.share
             if not (finding.share > 0 and spent <= 1 + 1e-9):
                 raise ValueError("a scheme's looks may share α, but not spend more")

@@ -58,6 +58,7 @@ class VerifyResult:
     suspect_classes: tuple[str, ...]
     """In the order of `mapping`, if the suspect answers by name."""
     reserve: bool
+    """Whether the p-value is the reserve's."""
     stopped_early: bool
     decoys: int
     spread: Spread | None
@@ -97,9 +98,9 @@ def verify(
     suspect = open_suspect(model, device, labels_only, queries, mapping)
     add_decoys(suspect, key, decoys, decoys_per_probe)
     plan = Plan(stop_early, reserve, probes_within(queries, suspect))
-    with keeping_answers(suspect, key, ledger):
+    with keeping_answers(suspect, key, ledger, "reserve" if reserve else "verify"):
         found = trace(method, key, suspect, [plan], key.slots, alpha)
-    return describe(found, method, key, suspect, alpha, reserve=reserve)
+    return describe(found, method, key, suspect, alpha)
 
 
 def open_suspect(
@@ -139,16 +140,18 @@ def probes_within(queries: int | None, suspect: Suspect) -> int | None:
 
 
 @contextmanager
-def keeping_answers(suspect: Suspect, key: Key, ledger: PathLike | None) -> Iterator[None]:
+def keeping_answers(
+    suspect: Suspect, key: Key, ledger: PathLike | None, test: str
+) -> Iterator[None]:
     """An endpoint's answers outlast a broken run. By default they go when the test is over."""
     model = suspect.model
     if ledger is None and model.address is None:
         yield
         return
-    name = digest(key.id, model.identity or "")[:8].hex()
+    name = digest(key.id, model.identity or "", test)[:8].hex()
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
     with open_ledger(path, model) as opened:
-        opened.follow(model.meter.budget or 2**62, "verify", key.id)
+        opened.follow(model.meter.budget or 2**62, test, key.id)
         suspect.buy = opened.ask
         yield
         suspect.reused = opened.reused
@@ -157,7 +160,7 @@ def keeping_answers(suspect: Suspect, key: Key, ledger: PathLike | None) -> Iter
 
 
 def describe(
-    found: Trace, method: Scheme, key: Key, suspect: Suspect, alpha: float, *, reserve: bool
+    found: Trace, method: Scheme, key: Key, suspect: Suspect, alpha: float
 ) -> VerifyResult:
     match, finding = bool(found.matches), found.finding
     notes = [*(() if match else finding.excuses), *key_notes(found, key)]
@@ -182,7 +185,7 @@ def describe(
         mapping=suspect.mapping or finding.mapping,
         mapping_by="procedure" if suspect.mapping is None else "owner",
         suspect_classes=tuple(suspect.names),
-        reserve=reserve,
+        reserve=finding.first_coin > 0,
         stopped_early=found.stopped_early,
         decoys=suspect.decoys_sent,
         spread=found.spread,
