@@ -66,11 +66,11 @@ class Reporting:
                 continue
             option = parameter.opts[0] if parameter.param_type_name == "option" else ""
             value = self.context.params[name]
-            for each in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(each, bool):
-                    yield option if each else parameter.secondary_opts[0], None
-                else:
-                    yield option, str(each)
+            if isinstance(value, bool):
+                yield option if value else parameter.secondary_opts[0], None
+                continue
+            for at, each in enumerate(value if isinstance(value, list | tuple) else [value]):
+                yield option if parameter.multiple or at == 0 else "", str(each)
 
 
 def run(

@@ -19,7 +19,7 @@ def report(
         list[Path],
         Argument(
             metavar="RESULT...",
-            help="The saved --json output of verify, attack, certify or audit-privacy; "
+            help="The saved --json output of a command that takes --report; "
             "a certificate file; or attack's --out file.",
         ),
     ],

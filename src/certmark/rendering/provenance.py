@@ -21,7 +21,9 @@ _SECRET_OPTION = re.compile("seed|pass|secret|token$")
 # A short secret can be found from its hash, so only files that are known to be none are hashed.
 _HASHED_OPTIONS = {
     *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
-    *("--key", "--claim", "--scheme", "--data", "--images", "--outside"),
+    *("--key", "--claim", "--scheme", "--data", "--images", "--outside", "--decoys"),
+    *("--authority", "--judge", "--beacon", "--owner"),
+    *("--first", "--second", "--first-weights", "--second-weights"),
 }
 _URL = re.compile(r"(https?://)(?:[^\s/?#]*@)?([^\s?#]*)([?#]\S*)?", re.IGNORECASE)
 

@@ -14,6 +14,8 @@ from certmark.rendering.provenance import printable
 from certmark.rendering.results import (
     Attacks,
     Certification,
+    Dispute,
+    Judgement,
     PrivacyAudit,
     Saved,
     Verification,
@@ -22,6 +24,7 @@ from certmark.rendering.results import (
 from certmark.rendering.saving import PAGE_SUFFIXES
 from certmark.rendering.sections.attacks import attacks_section
 from certmark.rendering.sections.certificates import certificates_section
+from certmark.rendering.sections.claims import claims_section, disputes_section
 from certmark.rendering.sections.privacy import privacy_section
 from certmark.rendering.sections.verification import verification_section
 from certmark.rendering.spreadsheet import as_csv
@@ -44,7 +47,7 @@ def report(
     csv: PathLike | None = None,
     title: str = "Model evidence report",
 ) -> ReportResult:
-    """Write one page about results of `verify`, `attack`, `certify` and `audit_privacy`.
+    """Write one page about results of `verify`, `attack`, `certify`, `audit_privacy` and `claim`.
 
     Each is a result, a saved one, a certificate file or a file of attack trials; a list of those;
     or a dict of them by the names to show. Sample images come from `data`, which was certified.
@@ -71,6 +74,8 @@ def report(
     if data is not None and not of(Certification):
         raise InputError("--data gives the sample images of certificates, and there are none")
     sections = [
+        disputes_section(of(Dispute)),
+        claims_section(of(Judgement)),
         verification_section(of(Verification)),
         attacks_section(of(Attacks)),
         certificates_section(of(Certification), data),

@@ -26,10 +26,7 @@ Alpha = Annotated[float, Field(gt=0, le=0.5)]
 Count = Annotated[int, Field(ge=0)]
 
 _MOST_BYTES = 2**26
-_FORMS = (
-    "the --json output of verify, attack, certify or audit-privacy, a certificate file, "
-    "or attack's --out file"
-)
+_FORMS = f"the --json output of {', '.join(saving.JOBS.values())}, or a file of certify or attack"
 
 
 class Saved(BaseModel):
@@ -82,6 +79,46 @@ class Verification(Saved):
     def _accuses_only_on_evidence(self) -> Self:
         if self.match and (self.log10_p is None or self.log10_p > math.log10(self.alpha)):
             raise ValueError("it claims a match, and its p-value does not reach α")
+        return self
+
+
+class Check(BaseModel):
+    name: str
+    passed: bool
+    detail: str
+
+
+class Judgement(Saved):
+    upheld: bool
+    reason: str
+    checks: tuple[Check, ...] = Field(min_length=1)
+    claim_id: str
+    owner: str
+    stamped: str | None
+    registrations: Count
+    verdict: Verification | None
+
+    @model_validator(mode="after")
+    def _upholds_only_on_evidence(self) -> Self:
+        sound = all(check.passed for check in self.checks)
+        if self.upheld != (sound and self.verdict is not None and self.verdict.match):
+            raise ValueError("its outcome does not follow from its checks and its test")
+        self.notes = self.verdict.notes if self.verdict else ()
+        return self
+
+
+class Dispute(Saved):
+    favours: Literal["first", "second"] | None
+    reason: str
+    first: Judgement
+    second: Judgement
+
+    @model_validator(mode="after")
+    def _favours_the_one_claim_upheld(self) -> Self:
+        winners = {(True, False): "first", (False, True): "second"}
+        if self.favours != winners.get((self.first.upheld, self.second.upheld)):
+            raise ValueError("its outcome does not follow from its two tests")
+        self.notes = tuple(dict.fromkeys(self.first.notes + self.second.notes))
         return self
 
 
@@ -168,6 +205,8 @@ _RECORDS: dict[str, type[Saved]] = {
     "attack": Attacks,
     "certify": Certification,
     "audit-privacy": PrivacyAudit,
+    "claim judge": Judgement,
+    "claim dispute": Dispute,
 }
 
 
@@ -183,10 +222,8 @@ def read_results(source: object) -> list[Saved]:
     if isinstance(source, Mapping):
         return [_from_saved(source, None)]
     if type(source).__name__ not in saving.JOBS:
-        raise InputError(
-            "a report is made from the results of verify, attack, certify and audit_privacy, "
-            f"not from {type(source).__name__}"
-        )
+        jobs = ", ".join(saving.JOBS.values())
+        raise InputError(f"a report takes the results of {jobs}, not {type(source).__name__}")
     saved = saving.as_saved(source, None)
     if rows := getattr(source, "certificates", None):
         saved["rows"] = [row.model_dump() for row in rows]

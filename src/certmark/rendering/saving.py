@@ -22,6 +22,8 @@ JOBS = {
     "AttackResult": "attack",
     "CertifyResult": "certify",
     "AuditPrivacyResult": "audit-privacy",
+    "JudgeResult": "claim judge",
+    "DisputeResult": "claim dispute",
 }
 _NOT_PRINTED = {"model", "certificates"}
 

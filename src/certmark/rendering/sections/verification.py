@@ -6,35 +6,48 @@ from functools import partial
 
 from certmark.rendering.charts import chart, draw_spread
 from certmark.rendering.numbers import odds_text, p_value_text, score_text
-from certmark.rendering.page import Details, Facts, Section, Verdict
+from certmark.rendering.page import Cell, Chart, Details, Section, Verdict
 from certmark.rendering.results import Verification
 from certmark.rendering.sections import distinct, listed
 
+_HONESTY = (
+    "It rests on the owner's honesty. An owner who tried many secret keys against someone else's "
+    "model could force a match, and this test cannot tell. Only a judge's check of a claim that "
+    "was registered before marking guards against that."
+)
+
 
 def verification_section(results: Sequence[Verification]) -> Section:
-    section = Section("Does the suspect carry the watermark?", limits=[*_limits(results)])
+    section = Section("Does the suspect carry the watermark?")
+    section.limits += limits_of(results, _HONESTY)
     names = distinct(each.name or each.suspect or "The suspect" for each in results)
     for name, result in zip(names, results, strict=True):
-        section.verdicts.append(_verdict(name, result))
-        if result.spread is not None:
-            caption = (
-                "The bars are the agreement that chance alone gives any model made without the "
-                "mark. They are calculated exactly, not sampled from other models. The line is "
-                f"the suspect, at {math.floor(result.spread.suspect * 10) / 10:.1f} standard "
-                "deviations. The picture shows the strongest of the comparisons that were made; "
-                "the p-value allows for all of them."
-            )
-            draw = partial(draw_spread, spread=result.spread, match=result.match)
-            section.exhibits.append(chart(f"{name}, against innocent models", caption, draw, 2.1))
-        section.details.append(Details(name, result, _facts(result), _outline(result)))
-        section.records.append(
-            {"job": "verify", "run": name, "recipients": ", ".join(result.recipients)}
-            | result.model_dump(include={"match", "log10_p", "alpha", "queries", "score"})
-        )
+        section.verdicts.append(verdict_on(name, result))
+        section.exhibits += spread_charts(name, result)
+        section.details.append(Details(name, result, facts_of(result), _outline(result)))
+        section.records.append({"job": "verify", "run": name} | record_of(result))
     return section
 
 
-def _verdict(name: str, result: Verification) -> Verdict:
+def spread_charts(name: str, result: Verification) -> list[Chart]:
+    if result.spread is None:
+        return []
+    caption = (
+        "The bars are the agreement that chance alone gives a model made without the mark. They "
+        "are calculated exactly, not sampled from other models. The line is the suspect, at "
+        f"{math.floor(result.spread.suspect * 10) / 10:.1f} standard deviations. The picture shows "
+        "the strongest of the comparisons that were made; the p-value allows for all of them."
+    )
+    draw = partial(draw_spread, spread=result.spread, match=result.match)
+    return [chart(f"{name}, against innocent models", caption, draw, 2.1)]
+
+
+def record_of(result: Verification) -> dict[str, Cell]:
+    figures = result.model_dump(include={"match", "log10_p", "alpha", "queries", "score"})
+    return figures | {"recipients": ", ".join(result.recipients)}
+
+
+def verdict_on(name: str, result: Verification) -> Verdict:
     if result.log10_p is None:
         return Verdict(
             "No verdict",
@@ -75,7 +88,8 @@ def _whose(result: Verification) -> str:
     return " and".join(f" of {each}" for each in copies)
 
 
-def _limits(results: Sequence[Verification]) -> Iterator[str]:
+def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
+    """`trust` says whose honesty a match depends on."""
     matches = [each for each in results if each.match]
     if matches:
         yield (
@@ -87,11 +101,7 @@ def _limits(results: Sequence[Verification]) -> Iterator[str]:
                 "A recipient's name says whose copy the suspect comes from, not who passed it on. "
                 "The owner made that copy, and could have it too."
             )
-        yield (
-            "It rests on the owner's honesty. An owner who tried many secret keys against someone "
-            "else's model could force a match, and this test cannot tell. Only a claim that was "
-            "registered before marking rules that out."
-        )
+        yield trust
         if any(each.mapping and each.mapping_by == "owner" for each in matches):
             yield (
                 "The owner chose how the suspect's classes correspond to the marked model's. The "
@@ -115,14 +125,12 @@ def _outline(result: Verification) -> str:
     return " ".join(["certmark verify SUSPECT --key KEY --alpha", repr(result.alpha), *given])
 
 
-def _facts(result: Verification) -> Facts:
+def facts_of(result: Verification) -> dict[str, str | None]:
     return {
         "Suspect": result.suspect,
         "Hash of what ran": result.suspect_sha256,
         "Key's public hash": result.key_id,
-        "Scheme": f"{result.scheme}, with {result.coins:,} coins"
-        if result.coins
-        else result.scheme,
+        "Scheme": result.scheme + f", with {result.coins:,} coins" * (result.coins > 0),
         "Marked copies": f"{result.slots:,}" if result.slots > 1 else None,
         "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
         "Threshold, α": f"{result.alpha:g}",
@@ -130,7 +138,7 @@ def _facts(result: Verification) -> Facts:
         "Queries": f"{result.queries:,}"
         + f", of which {result.decoys:,} were decoys" * (result.decoys > 0)
         + ", stopping once the evidence sufficed" * result.stopped_early
-        + ", from the key's reserve" * result.reserve,
+        + ", using the key's reserve" * result.reserve,
         "Answers used": "labels and scores" if result.used_scores else "labels alone",
         "Suspect's classes": _mapping(result),
     }
