@@ -13,6 +13,8 @@ PART = st.text("ab1:=&@%.-_+", max_size=6)
 def test_no_credential_in_a_url_is_shown(user, password, path, mark, before, after):
     url = f"https://{user}SECRET:SECRET{password}@host:80{path}{mark}{before}SECRET{after}SECRET"
     assert printable(f"at {url} today") == f"at https://host:80{path}?HIDDEN today"
+    command = printable(Provenance.now("verify", [("", url), ("--key", "k")]).command)
+    assert shlex.split(command)[2:] == [f"https://host:80{path}?HIDDEN", "--key", "k"]
 
 
 @given(st.text(min_size=1).filter(lambda name: "://" not in name))

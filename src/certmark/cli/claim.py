@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 import certmark
 from certmark.cli import keys, options
-from certmark.cli.output import run
+from certmark.cli.output import Report, Reporting, run
 from certmark.cli.verify import describe_verdict
 
 if TYPE_CHECKING:
@@ -153,6 +153,7 @@ def complete(
 @options.takes_model
 def judge(
     model: options.OpenModel,
+    context: Context,
     claim: Annotated[Path, _file("The owner's claim.")],
     key: options.Key,
     authority: Authority,
@@ -166,6 +167,7 @@ def judge(
     queries: keys.Queries = None,
     ledger: keys.Ledger = None,
     device: options.Device = "auto",
+    report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Judge: check a claim, and test a suspect against it. Exit status 1: not upheld."""
@@ -189,6 +191,7 @@ def judge(
         ),
         _judgement,
         as_json,
+        reporting=Reporting(context, report),
     )
     raise Exit(0 if result.upheld else 1)
 

@@ -17,7 +17,7 @@ HIDDEN = "HIDDEN"
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
 # The seed of any run may be the one that made a key's secret.
-_SECRET_OPTION = re.compile("seed|pass|secret|token$")
+_SECRET_OPTION = re.compile("seed|passphrase|secret|token$")
 # A short secret can be found from its hash, so only files that are known to be none are hashed.
 _HASHED_OPTIONS = {
     *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
@@ -25,7 +25,8 @@ _HASHED_OPTIONS = {
     *("--authority", "--judge", "--beacon", "--owner"),
     *("--first", "--second", "--first-weights", "--second-weights"),
 }
-_URL = re.compile(r"(https?://)(?:[^\s/?#]*@)?([^\s?#]*)([?#]\S*)?", re.IGNORECASE)
+# A query that is hidden already keeps the quote that closes its word of a command.
+_URL = re.compile(rf"(?i)(https?://)(?:[^\s/?#]*@)?([^\s?#]*)([?#](?!{HIDDEN}'(?!\S))\S*)?")
 
 Given = tuple[str, str | None]
 """An option and its value. An argument has the name "", and a flag has no value."""

@@ -14,8 +14,8 @@ from certmark.rendering.sections.verification import (
 )
 
 _TRUST = (
-    "It does not rest on the owner's honesty, but on that of the timestamp authority, and of the "
-    "judge or beacon that gave the randomness. It allows for only the stated number of "
+    "The match does not rest on the owner's honesty, but on that of the timestamp authority, and "
+    "of the judge or beacon that gave the randomness. It allows for only the stated number of "
     "registrations. Who holds the key that signed the claim must be learnt elsewhere."
 )
 

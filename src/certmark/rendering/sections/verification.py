@@ -68,13 +68,12 @@ def verdict_on(name: str, result: Verification) -> Verdict:
             f"{result.alpha:g} ({needed}) or less.",
         )
     headline = f"{name} carries the watermark{_whose(result)}."
+    among = f", even with any of {result.slots:,} differently marked copies," * (result.slots > 1)
     text = (
         "Its answers follow the secret coin tosses that made the mark. The chance that a model "
-        f"made without the mark agrees this well is at most {chance}. A match needs {needed} or "
-        "less."
+        f"made without the mark agrees this well{among} is at most {chance}. A match needs "
+        f"{needed} or less."
     )
-    if result.slots > 1:
-        text += f" That allows for comparing it with {result.slots:,} differently marked copies."
     return Verdict("Match", "alert", headline, text)
 
 
@@ -99,7 +98,8 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
         if any(each.recipients for each in matches):
             yield (
                 "A recipient's name says whose copy the suspect comes from, not who passed it on. "
-                "The owner made that copy, and could have it too."
+                "That the copy went to that recipient is the owner's word, and the owner could "
+                "have it too."
             )
         yield trust
         if any(each.mapping and each.mapping_by == "owner" for each in matches):
