@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 def train(
     arch: Annotated[
-        str, Option(metavar="NAME", help="mlp, lenet, small-cnn, cnn, resnet8 or resnet20.")
+        str,
+        Option(
+            metavar="NAME",
+            help="For a CPU: mlp, lenet, small-cnn, cnn, resnet8 or resnet20. For a GPU: resnet18, "
+            "resnet34, resnet50, densenet121 or wide-resnet34.",
+        ),
     ],
     data: options.Data,
     out: options.ModelOut,

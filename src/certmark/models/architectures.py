@@ -10,6 +10,8 @@ from torch.nn import functional
 from certmark.data.images import Images, Shape
 from certmark.devices import seeded
 from certmark.errors import InputError
+from certmark.models.blocks import Residual, convolution, halvings, pooled_head, stem
+from certmark.models.large_networks import LARGE_ARCHITECTURES
 
 DENOISER = "denoiser"
 
@@ -29,35 +31,21 @@ class Normalise(nn.Module):
         return (images - self.mean) / self.std
 
 
-class Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
-        super().__init__()
-        self.body = nn.Sequential(
-            *_convolution(inputs, outputs, stride), *_convolution(outputs, outputs)[:-1]
-        )
-        self.shortcut = nn.Sequential()
-        if stride > 1 or inputs != outputs:
-            self.shortcut = nn.Sequential(*_convolution(inputs, outputs, stride, size=1)[:-1])
-
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return torch.relu(self.body(features) + self.shortcut(features))
-
-
 class Denoiser(nn.Module):
     """A small U-Net that works at a half and a quarter of the resolution, on any size."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         outer, inner = (24, 48) if channels == 1 else (32, 64)
-        self.down = nn.Sequential(*_convolution(channels, outer, 2, size=5))
+        self.down = nn.Sequential(*convolution(channels, outer, 2, size=5))
         self.middle = nn.Sequential(
-            *_convolution(outer, inner, 2),
+            *convolution(outer, inner, 2),
             Residual(inner, inner, 1),
             nn.Conv2d(inner, 4 * outer, 1),
             nn.PixelShuffle(2),
         )
         self.up = nn.Sequential(
-            *_convolution(outer, outer), nn.Conv2d(outer, 4 * channels, 3, 1, 1), nn.PixelShuffle(2)
+            *convolution(outer, outer), nn.Conv2d(outer, 4 * channels, 3, 1, 1), nn.PixelShuffle(2)
         )
         self.direct = nn.Conv2d(channels, channels, 3, 1, 1)
 
@@ -69,27 +57,14 @@ class Denoiser(nn.Module):
         return denoised[:, :, :height, :width] + 0.5
 
 
-def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:
-    return [
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(),
-    ]
-
-
-def _halvings(shape: Shape) -> int:
-    """How many more times than a 32-pixel image this one must be halved."""
-    return max(0, math.ceil(math.log2(max(shape[1:]) / 48)))
-
-
 def _plain(
     shape: Shape, classes: int, stages: list[tuple[int, int]], hidden: int
 ) -> list[nn.Module]:
     """Convolutions of the given widths and strides, and then a head that sees where things are."""
     channels, height, width = shape
     layers: list[nn.Module] = []
-    for number, (outputs, stride) in enumerate([stages[0]] * _halvings(shape) + stages):
-        layers += _convolution(channels, outputs, stride, size=5 if number == 0 else 3)
+    for number, (outputs, stride) in enumerate([stages[0]] * halvings(shape) + stages):
+        layers += convolution(channels, outputs, stride, size=5 if number == 0 else 3)
         channels, height, width = outputs, -(-height // stride), -(-width // stride)
     head = nn.Linear(channels * height * width, hidden), nn.ReLU(), nn.Linear(hidden, classes)
     return [*layers, nn.Flatten(), *head]
@@ -108,7 +83,7 @@ def _lenet(shape: Shape, classes: int) -> list[nn.Module]:
     """Pools where the others stride, and has no normalisation."""
     channels, height, width = shape
     layers: list[nn.Module] = []
-    for outputs in [8] * (1 + _halvings(shape)) + [24]:
+    for outputs in [8] * (1 + halvings(shape)) + [24]:
         pool = nn.MaxPool2d(2, ceil_mode=True)
         layers += [nn.Conv2d(channels, outputs, 5, padding=2), pool, nn.ReLU()]
         channels, height, width = outputs, -(-height // 2), -(-width // 2)
@@ -121,13 +96,11 @@ def _cnn(shape: Shape, classes: int) -> list[nn.Module]:
 
 
 def _resnet(shape: Shape, classes: int, depth: int) -> list[nn.Module]:
-    layers = _convolution(shape[0], 16)
-    for _ in range(_halvings(shape)):
-        layers += _convolution(16, 16, 2)
+    layers = stem(shape, 16)
     for inputs, outputs, stride in (16, 16, 1), (16, 32, 2), (32, 64, 2):
         layers.append(Residual(inputs, outputs, stride))
         layers += [Residual(outputs, outputs, 1) for _ in range(depth - 1)]
-    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)]
+    return [*layers, *pooled_head(64, classes)]
 
 
 ARCHITECTURES: dict[str, Callable[[Shape, int], list[nn.Module]]] = {
@@ -138,16 +111,19 @@ ARCHITECTURES: dict[str, Callable[[Shape, int], list[nn.Module]]] = {
     "resnet8": lambda shape, classes: _resnet(shape, classes, 1),
     "resnet20": lambda shape, classes: _resnet(shape, classes, 3),
 }
+"""Those that suit a CPU."""
+
+_ALL = ARCHITECTURES | LARGE_ARCHITECTURES
 
 
 def check_architecture(name: str) -> None:
-    if name not in ARCHITECTURES:
-        raise InputError(f"unknown architecture {name!r}; choose from {', '.join(ARCHITECTURES)}")
+    if name not in _ALL:
+        raise InputError(f"unknown architecture {name!r}; choose from {', '.join(_ALL)}")
 
 
 def build(name: str, shape: Shape, classes: int) -> nn.Sequential:
     check_architecture(name)
-    return nn.Sequential(Normalise(shape[0]), *ARCHITECTURES[name](shape, classes))
+    return nn.Sequential(Normalise(shape[0]), *_ALL[name](shape, classes))
 
 
 def build_for(name: str, images: Images, classes: int, seed: int) -> nn.Sequential:
