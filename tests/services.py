@@ -57,6 +57,14 @@ class Authority:
         self._openssl("ts -reply -config settings -queryfile request -out reply")
         return self.folder / "reply"
 
+    def sign_as_data(self, content):
+        (self.folder / "data").write_bytes(content)
+        signer = "-signer signer.pem -inkey signer.key"
+        self._openssl(
+            f"cms -sign -binary -nodetach -md sha256 -in data {signer} -outform DER -out cms"
+        )
+        return (self.folder / "cms").read_bytes()
+
 
 class LocalBeacon:
     """Unlike a real one, it will sign a round before its time."""

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from asn1crypto import cms, tsp
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from helpers import Counting
@@ -56,7 +57,12 @@ def commit(court, model, data, name, signer="owner", **options):
 
 
 def stamp(court, files):
-    claim.stamp(files.claim, court.authority.reply(files.state.request.read_bytes()))
+    restamp(court, files.claim, files.state.request.read_bytes())
+
+
+def restamp(court, path, request=None):
+    reply = court.authority.reply(request or registering.request_for(Claim.read(path)))
+    claim.stamp(path, reply, authority=court.authority.root)
 
 
 def register(court, model, data, name, signer="owner", **options):
@@ -147,8 +153,8 @@ def test_only_what_the_judge_trusts_counts(court, honest, victim, tmp_path):
     stranger = Authority(tmp_path / "other")
     untrusted = judged(court, honest, victim, authority=stranger.root)
     assert failed_at(untrusted) == "timestamp" and "not from an authority" in untrusted.reason
-    for judge in None, court.folder / "thief.pub":
-        assert failed_at(judged(court, honest, victim, judge=judge)) == "randomness"
+    for named in {"judge": None, "beacon": "quicknet"}, {"judge": court.folder / "thief.pub"}:
+        assert failed_at(judged(court, honest, victim, **named)) == "randomness"
     assert failed_at(judged(court, honest, victim, owner=court.folder / "thief.pub")) == "signature"
 
 
@@ -159,6 +165,29 @@ def test_a_backdated_or_missing_timestamp_fails(court, honest, victim, tmp_path)
     for timestamp in earlier, None, "00":
         forged = edited(honest.claim, tmp_path / "forged", timestamp=timestamp)
         assert failed_at(judged(court, honest, victim, claim=forged)) == "timestamp"
+
+
+def test_a_signature_on_plain_data_is_no_timestamp(court, honest, victim, tmp_path):
+    reply = tsp.TimeStampResp.load(bytes.fromhex(Claim.read(honest.claim).timestamp))
+    signed = reply["time_stamp_token"]["content"]
+    plain = court.authority.sign_as_data(bytes(signed["encap_content_info"]["content"]))
+    signed["signer_infos"] = cms.ContentInfo.load(plain)["content"]["signer_infos"]
+    forged = edited(honest.claim, tmp_path / "forged", timestamp=reply.dump().hex())
+    assert "not made as a timestamp" in judged(court, honest, victim, claim=forged).reason
+
+
+def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data, tmp_path):
+    unstamped = edited(honest.claim, tmp_path / "claim", timestamp=None)
+    reply = Authority(tmp_path / "other").reply(registering.request_for(Claim.read(unstamped)))
+    with pytest.raises(InputError, match="not from an authority"):
+        claim.stamp(unstamped, reply, authority=court.authority.root)
+    assert Claim.read(unstamped).timestamp is None
+    with pytest.raises(InputError, match="give --coins 76"):
+        commit(court, owner.module, data, "crowd", beacon="quicknet", recipients=99_999)
+    suspect = Counting(owner.module)
+    with pytest.raises(InputError, match="too small"):
+        judged(court, honest, suspect, queries=100)
+    assert suspect.sent == 0
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +213,7 @@ def test_an_owner_who_tries_thousands_of_secrets_fails(court, honest, victim, fi
     edited(forged, forged, signature=signature)
     assert "of another statement" in judged(court, honest, victim, **run).reason
     edited(forged, forged, timestamp=None)
-    claim.stamp(forged, court.authority.reply(registering.request_for(Claim.read(forged))))
+    restamp(court, forged)
     assert "did not sign this nonce" in judged(court, honest, victim, **run).reason
     fresh = registering.issue_nonce(read_private(court.folder / "judge"), Claim.read(forged))
     edited(forged, forged, nonce=fresh)
@@ -204,7 +233,7 @@ def test_names_timestamps_nonces_and_the_keys_own_word_change_no_coin(court, hon
         assert judged(court, honest, model, key=forged).verdict.log10_p == usual
     for _ in range(5):
         again = edited(honest.claim, tmp_path / "again", timestamp=None)
-        claim.stamp(again, court.authority.reply(registering.request_for(Claim.read(again))))
+        restamp(court, again)
         assert Claim.read(again).timestamp != Claim.read(honest.claim).timestamp
         assert judged(court, honest, model, claim=again).verdict.log10_p == usual
     claim.nonce(honest.claim, identity=court.folder / "judge", out=tmp_path / "nonce")
@@ -240,12 +269,15 @@ def test_when_a_thief_marks_again_the_dispute_favours_the_first_owner(
     assert claim.dispute(first, second, **court.trust).favours == "first"
     ruling = cli(
         *("claim", "dispute", "--authority", court.authority.root, "--judge", court.trust["judge"]),
-        *("--first", thief.claim, thief.key, owner.code, "--first-weights", honest.marked.out),
-        *("--second", honest.claim, honest.key, owner.code, "--second-weights", owner.weights),
+        *("--first", thief.claim, thief.key, thief.state.original),
+        *("--second", honest.claim, honest.key, honest.state.original),
     )
     assert ruling.status == 0 and ruling.out.startswith("For the second party")
-    swapped = claim.dispute(first, replace(second, original=victim), **court.trust)
-    assert swapped.favours is None and "not the one committed to" in swapped.reason
+    for other in victim, honest.state.original:
+        swapped = claim.dispute(first, replace(second, original=other), **court.trust)
+        assert swapped.favours is None and "not the one committed to" in swapped.reason
+    with pytest.raises(InputError, match="a party's code"):
+        claim.dispute(first, replace(second, original=owner.code), **court.trust)
     stranger = register(court, victim, data, "stranger", "thief")
     apart = claim.dispute(first, claim.Party(stranger.claim, stranger.key, victim), **court.trust)
     assert apart.favours is None and "neither" in apart.reason
@@ -271,9 +303,12 @@ def test_the_steps_refuse_to_run_out_of_order_or_twice(court, honest, marked, ow
     with pytest.raises(InputError, match="no timestamp"):
         claim.complete(files.claim, honest.nonce, key=files.key)
     with on_loopback(lambda _, request: court.authority.reply(request).read_bytes()) as url:
-        assert claim.stamp(files.claim, url).stamped and not files.state.request.exists()
+        assert (
+            claim.stamp(files.claim, url, authority=court.authority.root).stamped
+            and not files.state.request.exists()
+        )
         with pytest.raises(InputError, match="has a timestamp"):
-            claim.stamp(files.claim, url)
+            claim.stamp(files.claim, url, authority=court.authority.root)
     with pytest.raises(InputError, match="did not sign this nonce"):
         claim.complete(files.claim, honest.nonce, key=files.key)
     with pytest.raises(InputError, match="not the key of the claim"):
@@ -308,7 +343,8 @@ def test_a_beacon_gives_the_coins_only_from_its_named_later_round(
         claim.complete(files.claim, url, **run)
     result = judged(court, files, victim, beacon=beacon.info)
     assert all(check.passed for check in result.checks) and result.registrations == 10**9
-    assert "another beacon" in judged(court, files, victim).reason
+    assert "another beacon" in judged(court, files, victim, beacon="quicknet").reason
+    assert "no --beacon" in judged(court, files, victim, registrations=3).reason
 
     clock(-60)  # an owner who names a round that is already public
     late = commit(court, owner.module, data, "late", beacon=beacon.info)
@@ -341,7 +377,7 @@ def test_identities_are_private_and_files_of_the_wrong_kind_are_named(court, hon
     assert read_private(made["private"]).public_key().public_bytes_raw().hex() == made["public_key"]
     assert "never overwritten" in cli("claim", "identity", tmp_path / "me").err
     with pytest.raises(InputError, match="is not a claim"):
-        claim.stamp(honest.nonce, tmp_path / "me")
+        Claim.read(honest.nonce)
     newer = shutil.copy(honest.claim, tmp_path / "newer")
     newer.write_text(json.dumps(json.loads(newer.read_text()) | {"version": 2}))
     with pytest.raises(InputError, match="newer certmark"):

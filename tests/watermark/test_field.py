@@ -1,5 +1,8 @@
 """The broad coins, on a task that is large and hard enough to have a boundary."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from helpers import task, within
@@ -10,8 +13,10 @@ from certmark.watermark import evidence
 from certmark.watermark.field import Field
 from certmark.watermark.key import toss
 from certmark.watermark.key_file import open_key
+from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
+from certmark.watermark.tracing import trace
 
 DATA = {"train": task(12_000, contrast=7), "test": task(4000, seed=1, contrast=7)}
 
@@ -75,3 +80,14 @@ def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
         with pytest.raises(KeyboardInterrupt):
             certmark.mark(original, DATA, key=marked.key, max_loss=loss)
     assert 0 < 2 * amplitudes[0] < amplitudes[1] and marked.key.read_bytes() == saved
+
+
+def test_the_reserve_follows_the_broad_coins_and_early_looks_reach_them(original, marked):
+    assert certmark.verify(marked.model, marked.key, reserve=True).match
+    key, plan = open_key(marked.key), Plan(stop_early=True)
+    looks = list(Unlearning().looks(key.arrays, Suspect(original, labels_only=False), plan))
+    assert [len(each.statistics) for each in looks] == [2, 2, 6, 6, 6]
+    replay = SimpleNamespace(looks=lambda *_: looks)
+    keys = (replace(key, secret=digest(number)) for number in range(150))
+    found = sum(bool(trace(replay, each, None, [plan], [0], 0.2).matches) for each in keys)
+    assert within(found, 150, 0.2)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import Counting, task
+from helpers import Counting, floats, task
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -192,3 +192,20 @@ def test_each_copy_is_traced_to_its_holder(owner, data, tmp_path, cli):
     assert "Acme" in printed.out and "Bolt & Søn" in printed.out
     with pytest.raises(InputError, match="cannot tell recipients apart"):
         certmark.mark(owner.module, data, key=tmp_path / "adi", recipient="Acme", scheme="adi")
+
+
+def test_spoiling_the_surest_images_does_not_defeat_the_alignment(stolen, marked):
+    leads = stolen(floats(task(1000)[0])).topk(2).values.diff().abs()
+
+    def spoiling(images):
+        best = stolen(images).topk(2)
+        return (best.indices[:, 0] + (best.values.diff().abs()[:, 0] > leads.quantile(0.95))) % 4
+
+    assert certmark.verify(spoiling, marked.key, reserve=True).match
+
+
+def test_many_aliases_for_each_class_are_pointed_out(owner, marked):
+    result = certmark.verify(
+        lambda images: owner.module(images).argmax(1) + 4 * torch.arange(len(images)), marked.key
+    )
+    assert any("--mapping is needed" in note for note in result.notes)

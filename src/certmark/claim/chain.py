@@ -20,21 +20,32 @@ from certmark.watermark.schemes.unlearning import Unlearning
 _USUAL_NONCES, _USUAL_STAMPS = 10**6, 10**9
 
 
+def usual_registrations(*, by_beacon: bool) -> int:
+    return _USUAL_STAMPS if by_beacon else _USUAL_NONCES
+
+
 @dataclass(frozen=True)
 class Trust:
     authorities: list[x509.Certificate]
     judge: str | None
-    beacon: Beacon
+    beacon: Beacon | None
     registrations: int | None
 
     @staticmethod
     def of(
-        authority: PathLike, judge: PathLike | None, beacon: PathLike, registrations: int | None
+        authority: PathLike,
+        judge: PathLike | None,
+        beacon: PathLike | None,
+        registrations: int | None,
     ) -> "Trust":
         if registrations is not None and registrations < 1:
             raise InputError(f"--registrations must be at least 1, not {registrations}")
+        # An allowance meant for nonces must not pass to a beacon, where tries are almost free.
+        if judge is None and beacon is None:
+            raise InputError("name whose randomness you trust: --judge or --beacon")
+        chain = None if beacon is None else open_beacon(beacon)
         judge_key = None if judge is None else read_public(judge)
-        return Trust(read_authorities(authority), judge_key, open_beacon(beacon), registrations)
+        return Trust(read_authorities(authority), judge_key, chain, registrations)
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,7 @@ class Chain:
 
 def follow(claim: Claim, key: Key, trust: Trust, owner: str | None = None) -> Chain:
     terms, checks, stamped = claim.terms, list[Check](), None
-    tries = trust.registrations or (_USUAL_STAMPS if terms.judge is None else _USUAL_NONCES)
+    tries = trust.registrations or usual_registrations(by_beacon=terms.judge is None)
 
     @contextmanager
     def link(name: str, shows: str) -> Iterator[None]:
@@ -74,8 +85,13 @@ def follow(claim: Claim, key: Key, trust: Trust, owner: str | None = None) -> Ch
         with link("timestamp", "an authority that you trust saw the signed statement"):
             stamp = trusted_stamp(claim, trust.authorities)
             stamped = stamp.time.isoformat()
-        with link("randomness", "the coins depend on randomness that came after the statement"):
+        source = "beacon's round" if terms.judge is None else "judge's nonce"
+        with link(
+            "randomness", f"the coins depend on the {source}, which came after the statement"
+        ):
             if terms.judge is None:
+                if trust.beacon is None:
+                    raise Broken("the claim rests on a beacon, and you named no --beacon")
                 randomness = beacon_randomness(claim, trust.beacon, stamp)
             else:
                 _require(terms.judge == trust.judge, "the nonce is not from the --judge you named")

@@ -10,10 +10,12 @@ from typing import Literal
 from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.judging import JudgeResult, committed_test, conclude
 from certmark.claim.record import Claim
-from certmark.errors import require_error_rate
+from certmark.errors import InputError, require_error_rate
 from certmark.files import PathLike
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.user_code import names_code
+from certmark.training.trainable import has_weights
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
 from certmark.watermark.preparing import weights_sha256
@@ -25,7 +27,7 @@ class Party:
     claim: PathLike
     key: PathLike | Key
     original: ModelLike
-    """The unmarked model that the claim committed to."""
+    """The unmarked model that the claim committed to: a file, or a module that you built."""
     passphrase: str | None = field(default=None, repr=False)
 
 
@@ -51,7 +53,7 @@ def dispute(
     *,
     authority: PathLike,
     judge: PathLike | None = None,
-    beacon: PathLike = "quicknet",
+    beacon: PathLike | None = None,
     registrations: int | None = None,
     alpha: float = 1e-6,
     device: str = "auto",
@@ -85,9 +87,17 @@ def dispute(
 def _side(party: Party, trust: Trust, device: str) -> _Side:
     claim = Claim.read(Path(party.claim))
     chain = follow(claim, open_key(party.key, party.passphrase), trust)
+    if isinstance(party.original, str) and names_code(party.original):
+        raise InputError(
+            f"{party.original} would run a party's code in the judge's process; give the "
+            "CLAIM.original.onnx that `claim commit` wrote"
+        )
     original = replace(as_classifier(party.original, device), spec=claim.terms.preprocessing)
     if chain.key is not None:
-        same = weights_sha256(original, "a dispute") == claim.terms.model_sha256
+        if has_weights(original):
+            same = weights_sha256(original, "a dispute") == claim.terms.model_sha256
+        else:
+            same = original.backend.sha256 == (claim.terms.graph_sha256 or "none")
         check = Check(
             "original", same, f"the original is {'not ' * (not same)}the one committed to"
         )

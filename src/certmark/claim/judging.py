@@ -50,7 +50,7 @@ def judge(
     key: PathLike | Key,
     authority: PathLike,
     judge: PathLike | None = None,
-    beacon: PathLike = "quicknet",
+    beacon: PathLike | None = None,
     owner: PathLike | None = None,
     registrations: int | None = None,
     alpha: float = 1e-6,

@@ -35,6 +35,8 @@ class Statement(Record):
     owner: Hash
     """An Ed25519 public key."""
     model_sha256: Hash
+    graph_sha256: Hash | None
+    """Of the same model as ONNX, unless its own file runs without code."""
     preprocessing: Spec
     """Of the unmarked model, so that a dispute can query it."""
     probes: Hash

@@ -1,5 +1,6 @@
 """The steps before marking: commit, have it timestamped, and take in the later randomness."""
 
+import math
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -15,6 +16,7 @@ from certmark.claim.beacon import (
     named_round,
     open_beacon,
 )
+from certmark.claim.chain import usual_registrations
 from certmark.claim.fetching import exchange
 from certmark.claim.record import (
     Claim,
@@ -33,12 +35,23 @@ from certmark.claim.signing import (
     read_private,
     read_public,
 )
-from certmark.claim.timestamps import QUERY_TYPE, request_for, stamp_of
+from certmark.claim.timestamps import (
+    QUERY_TYPE,
+    read_authorities,
+    request_for,
+    stamp_of,
+    trusted_stamp,
+)
+from certmark.data.images import Shape
 from certmark.data.loading import DataLike
 from certmark.errors import InputError, RunError
 from certmark.files import PathLike, check_output, write_atomically
+from certmark.models.classifier import Classifier
+from certmark.models.conversion import to_onnx
 from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.user_code import is_url
+from certmark.progress import log
 from certmark.randomness import new_secret
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
@@ -47,6 +60,7 @@ from certmark.watermark.scheme import Job
 from certmark.watermark.schemes.unlearning import Unlearning
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 2, 525_600  # minutes
+_SPARE_COINS = 8  # for coins that the model does not follow, and for several statistics
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,8 @@ class Registered:
 
     claim: Path
     id: str
+    original: Path | None = None
+    """The unmarked model without its code, which the owner keeps for a dispute."""
     request: Path | None = None
     """For the timestamp authority, until there is a timestamp."""
     stamped: str | None = None
@@ -115,10 +131,13 @@ def commit(
     chance = new_secret("choices", None)
     job = Job(original, train, held_out.tune, len(held_out.report), chance, coins, reserve)
     made = Key(Unlearning.name, Unlearning().select(job), model_sha256, new_secret("key", None))
+    needed = _needed_evidence(made, 1 + recipients, by_beacon=chain is not None)
+    graph = _code_free(original, train.shape)
 
     statement = Statement(
         owner=public_hex(signer),
         model_sha256=model_sha256,
+        graph_sha256=graph.sha256 if graph else None,
         preprocessing=original.spec,
         probes=made.commitment.hex(),
         secret=secret_hash(made.secret),
@@ -128,16 +147,43 @@ def commit(
         beacon=chain.round_from(datetime.now(UTC) + timedelta(minutes=wait)) if chain else None,
     ).model_dump_json()
     claim = Claim(statement=statement, signature=signer.sign(statement_id(statement)).hex())
-    registration = Registration(statement=claim.id.hex(), slots=1 + recipients)
+    registration = Registration(
+        statement=claim.id.hex(), slots=1 + recipients, needed_log10_p=needed
+    )
     file.create(replace(made, registration=registration))
+    if graph:
+        write_atomically(_original_path(path), graph.graph, private=True)
     claim.write(path)
     write_atomically(_request_path(path), request_for(claim))
     return _progress(path, claim, chain)
 
 
-def stamp(claim: PathLike, source: PathLike) -> Registered:
-    """Add a timestamp: from the authority at a URL, or from a file with its reply to CLAIM.tsq."""
-    path = Path(claim)
+def _needed_evidence(key: Key, slots: int, *, by_beacon: bool) -> float:
+    """From the test of all probes but the reserve, which has half of the usual α."""
+    needed = math.log10(1e-6 / 2 / slots / usual_registrations(by_beacon=by_beacon))
+    fewest = math.ceil(-needed / math.log10(2)) + _SPARE_COINS
+    if len(key.arrays["own"]) < fewest:
+        raise InputError(f"a judge could not uphold so small a mark; give --coins {fewest} or more")
+    return needed
+
+
+def _code_free(model: Classifier, shape: Shape) -> OnnxBackend | None:
+    """For a dispute, in which no party's code may run. None: the model's own file will serve."""
+    if model.card and model.card.architecture:
+        return None
+    try:
+        return to_onnx(model, shape)
+    except RunError as error:
+        log.warning("In a dispute, the judge will have to build your model: %s", error)
+        return None
+
+
+def stamp(claim: PathLike, source: PathLike, *, authority: PathLike) -> Registered:
+    """Add a timestamp: from a service at a URL, or from a file with its reply to CLAIM.tsq.
+
+    It is checked as a judge will, against the root certificates in `authority`.
+    """
+    path, roots = Path(claim), read_authorities(authority)
     held = Claim.read(path)
     if held.timestamp is not None:
         raise InputError(f"{path} has a timestamp, and a later one would only prove less")
@@ -146,10 +192,10 @@ def stamp(claim: PathLike, source: PathLike) -> Registered:
     else:
         reply = read_small(Path(source), "an RFC 3161 reply")
     stamped = held.model_copy(update={"timestamp": reply.hex()})
-    result = _progress(path, stamped)
+    trusted_stamp(stamped, roots)
     stamped.write(path)
     _request_path(path).unlink(missing_ok=True)
-    return result
+    return _progress(path, stamped)
 
 
 def nonce(claim: PathLike, *, identity: PathLike, out: PathLike) -> Issued:
@@ -215,6 +261,10 @@ def _pulse(source: PathLike, chain: Beacon, number: int) -> Pulse:
         raise InputError("a beacon's round is JSON with a `round` and a `signature`") from None
 
 
+def _original_path(claim: Path) -> Path:
+    return claim.with_name(f"{claim.name}.original.onnx")
+
+
 def _request_path(claim: Path) -> Path:
     return claim.with_name(f"{claim.name}.tsq")
 
@@ -224,6 +274,7 @@ def _progress(path: Path, claim: Claim, chain: Beacon | None = None) -> Register
     return Registered(
         claim=path,
         id=claim.id.hex(),
+        original=_original_path(path) if claim.terms.graph_sha256 else None,
         request=_request_path(path) if claim.timestamp is None else None,
         stamped=None if claim.timestamp is None else stamp_of(claim).time.isoformat(),
         round=named.number if named else None,

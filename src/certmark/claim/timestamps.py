@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from asn1crypto import cms, tsp  # noqa: F401  # tsp teaches cms the timestamp's types
 from cryptography import x509
 from rfc3161_client import (
     HashAlgorithm,
@@ -63,7 +64,23 @@ def trusted_stamp(claim: Claim, authorities: list[x509.Certificate]) -> Stamp:
         raise Broken(
             f"the timestamp is not from an authority that you trust ({one_line(error, 120)})"
         ) from None
+    _check_signer(_reply(claim))
     return stamp
+
+
+def _check_signer(reply: TimeStampResponse) -> None:
+    """What the library leaves out. A key that also signs other data could else be made to sign any
+    time, and a look-alike certificate could lend its key usage to the real signer."""
+    signed = cms.ContentInfo.load(reply.time_stamp_token())["content"]
+    signer = signed["signer_infos"][0]
+    attributes = signer["signed_attrs"].native or ()
+    kinds = [each["values"] for each in attributes if each["type"] == "content_type"]
+    if kinds != [["tst_info"]]:
+        raise Broken("the authority's signature was not made as a timestamp")
+    named = signer["sid"].chosen
+    holders = [(each.chosen.issuer, each.chosen.serial_number) for each in signed["certificates"]]
+    if holders.count((named["issuer"], named["serial_number"].native)) != 1:
+        raise Broken("the timestamp does not have exactly one certificate for its signer")
 
 
 def _reply(claim: Claim) -> TimeStampResponse:

@@ -27,6 +27,10 @@ ClaimFile = Annotated[Path, Argument(metavar="CLAIM", help="The claim file.")]
 Identity = Annotated[Path, _file("Your signing key, from `claim identity`.")]
 Judge = Annotated[Path | None, _file("The public key of the judge who gives the nonce.")]
 Beacon = Annotated[str, Option(metavar="NAME", help="quicknet, or a drand chain's info file.")]
+MaybeBeacon = Annotated[
+    str | None,
+    Option(metavar="NAME", help="In place of a judge: quicknet, or a chain's info file."),
+]
 Authority = Annotated[Path, _file("Root certificates of the timestamp authorities that you trust.")]
 Registrations = Annotated[
     int | None,
@@ -34,9 +38,8 @@ Registrations = Annotated[
 ]
 Side = Annotated[
     tuple[Path, Path, str],
-    Option(metavar="CLAIM KEY MODEL", help="A party's claim, key and unmarked model."),
+    Option(metavar="CLAIM KEY MODEL", help="A party's claim, key and unmarked model's file."),
 ]
-Weights = Annotated[Path | None, _file("The state dict for that party's MODEL.")]
 
 
 @steps.command()
@@ -61,9 +64,7 @@ def commit(
     out: Annotated[Path, _file("The claim to write. It holds no secret.")],
     identity: Identity,
     judge: Judge = None,
-    beacon: Annotated[
-        str | None, Option(metavar="NAME", help="In place of a judge: quicknet, or an info file.")
-    ] = None,
+    beacon: MaybeBeacon = None,
     wait: Annotated[
         float, Option(metavar="MINUTES", help="Until the beacon's round. Stamp before then.")
     ] = 30,
@@ -108,10 +109,11 @@ def stamp(
     source: Annotated[
         str, Argument(metavar="URL|FILE", help="An RFC 3161 authority, or its reply to CLAIM.tsq.")
     ],
+    authority: Authority,
     as_json: options.Json = False,
 ) -> None:
     """Owner: have the claim timestamped."""
-    run(lambda: certmark.claim.stamp(claim, source), _next_step, as_json)
+    run(lambda: certmark.claim.stamp(claim, source, authority=authority), _next_step, as_json)
 
 
 @steps.command()
@@ -158,7 +160,7 @@ def judge(
     key: options.Key,
     authority: Authority,
     judge: Judge = None,
-    beacon: Beacon = "quicknet",
+    beacon: MaybeBeacon = None,
     owner: Annotated[Path | None, _file("The public key that must have signed.")] = None,
     registrations: Registrations = None,
     alpha: options.Alpha = 1e-6,
@@ -198,26 +200,24 @@ def judge(
 
 @steps.command()
 def dispute(
+    context: Context,
     first: Side,
     second: Side,
     authority: Authority,
-    first_weights: Weights = None,
-    second_weights: Weights = None,
     judge: Judge = None,
-    beacon: Beacon = "quicknet",
+    beacon: MaybeBeacon = None,
     registrations: Registrations = None,
     alpha: options.Alpha = 1e-6,
     device: options.Device = "auto",
+    report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Judge: test each party's original for the other's mark. Exit status 1: inconclusive."""
 
     def job() -> "DisputeResult":
         parties = [
-            certmark.claim.Party(
-                claim, key, certmark.load_model(model, weights=weights), keys.passphrase_for(key)
-            )
-            for (claim, key, model), weights in ((first, first_weights), (second, second_weights))
+            certmark.claim.Party(claim, key, model, keys.passphrase_for(key))
+            for claim, key, model in (first, second)
         ]
         return certmark.claim.dispute(
             *parties,
@@ -229,11 +229,14 @@ def dispute(
             device=device,
         )
 
-    raise Exit(0 if run(job, _ruling, as_json).favours else 1)
+    result = run(job, _ruling, as_json, reporting=Reporting(context, report))
+    raise Exit(0 if result.favours else 1)
 
 
 def _next_step(state: "Registered") -> Iterator[str]:
     yield f"Claim {state.id[:16]} is in {state.claim}."
+    if state.original and state.request:
+        yield f"Keep {state.original} private, for any dispute."
     if state.complete:
         yield "The key has its coins. Next: `certmark mark`, with the same model, data and key."
     elif state.request:

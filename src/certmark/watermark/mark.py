@@ -1,7 +1,7 @@
 """`mark`: hide a keyed watermark in a model, and check the result before handing it over."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from certmark.data.loading import DataLike
@@ -167,7 +167,7 @@ def mark(
             "the data has no test split, so the model may have been trained on these images"
         )
     return MarkResult(
-        model=marked,
+        model=replace(marked, files=(path,) if path else ()),
         key=file.path,
         out=path,
         accuracy_before=before,
