@@ -304,6 +304,8 @@ def test_hub_models_that_are_no_classifiers_are_refused(tmp_path):
         f"hf:{tmp_path}": "no config.json",
         "timm:no_such_model": "Unknown model",
     }
+    tiny_resnet().save_pretrained(tmp_path / "bare")
+    refused[f"hf:{tmp_path}/bare"] = "preprocessor_config.json"
     for name, complaint in refused.items():
         with pytest.raises(InputError, match=complaint):
             load_model(name)

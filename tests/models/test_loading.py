@@ -1,5 +1,6 @@
 import copy
 import hashlib
+import sys
 import warnings
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import certmark
 from certmark import InputError, load_model
+from certmark.models.spec import Spec
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.random((7, 3, 4, 5), np.float32)
@@ -118,6 +120,22 @@ def test_files_that_could_run_code_are_refused(owner, tmp_path):
             with pytest.raises(InputError, match="could run code"):
                 load_model(model, weights=weights)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("extra", "library"), [("timm", "timm"), ("hf", "transformers")])
+def test_a_missing_extra_is_named(monkeypatch, extra, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(InputError, match=f"`{extra}` extra"):
+        load_model(f"{extra}:resnet18")
+
+
+def test_opening_a_classifier_again_keeps_its_arguments(own_file):
+    again = load_model(load_model(own_file, clip=(0, 1)), pixel_scale=1)
+    assert again.arguments == (str(own_file), "--clip=0,1", "--pixel-scale=1")
+
+
+def test_specs_without_framing_are_stored_as_before():
+    assert "framing" not in Spec(input_shape=(1, 2, 2)).model_dump_json()
 
 
 def test_class_names_as_windows_saves_them(own_file, tmp_path):

@@ -29,23 +29,14 @@ class HfBackend(ModuleBackend):
 
 
 def open_hf(name: str, weights: Path | None) -> Classifier:
-    saved, folder = Weights.read(weights) if weights else None, Path(name).expanduser()
-    if folder.is_file() or (name.startswith(("/", ".", "~")) and not folder.is_dir()):
-        raise InputError(f"hf: takes a hub name or a folder, and {folder} is not a folder")
-    if folder.is_dir() and not (folder / "config.json").exists():
-        raise InputError(f"{folder} has no config.json; give a folder that save_pretrained wrote")
+    saved, files = Weights.read(weights) if weights else None, _local_files(name)
     with needing_extra("hf", f"hf:{name}"):
         import transformers
     try:
         with _quietly():
-            module, processor = _load(
-                transformers,
-                str(folder) if folder.is_dir() else name,
-                filled_later=saved is not None,
-            )
-            found = preprocessing_of(
-                processor, getattr(module.config, "num_channels", 3), f"hf:{name}"
-            )
+            module, processor = _load(transformers, name, filled_later=saved is not None)
+            channels = getattr(module.config, "num_channels", 3)
+            found = preprocessing_of(processor, channels, f"hf:{name}")
     except (CertmarkError, MemoryError):
         raise
     except UnpicklingError:
@@ -54,7 +45,6 @@ def open_hf(name: str, weights: Path | None) -> Classifier:
         raise InputError(f"cannot open hf:{name}: {one_line(error)}") from error
     if found.blue_first:
         module.register_forward_pre_hook(_put_blue_first)
-    files = tuple(sorted(folder.iterdir())) if folder.is_dir() else ()
     settings = module.config.to_dict()
     network = {key: settings[key] for key in sorted(settings.keys() - _NOT_ABOUT_THE_NETWORK)}
     origin = digest(repr((network, found.blue_first))).hex()
@@ -66,22 +56,34 @@ def open_hf(name: str, weights: Path | None) -> Classifier:
     return Classifier(backend, card.spec if card else spec, card, files, resize=True)
 
 
-def _load(transformers: Any, place: str, *, filled_later: bool) -> tuple[Any, Any]:
+def _local_files(name: str) -> tuple[Path, ...]:
+    """There are none for a name on the hub."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or name.startswith(("/", ".", "~")):
+            raise InputError(f"hf: takes a hub name or a folder, and {folder} is not a folder")
+        return ()
+    files = tuple(sorted(folder.iterdir()))
+    if folder / "config.json" not in files:
+        raise InputError(f"{folder} has no config.json; give a folder that save_pretrained wrote")
+    return files
+
+
+def _load(transformers: Any, name: str, *, filled_later: bool) -> tuple[Any, Any]:
+    place = str(Path(name).expanduser()) if name.startswith("~") else name
     config, _ = transformers.PreTrainedConfig.get_config_dict(place)
     if config.get("model_type") not in transformers.CONFIG_MAPPING and "auto_map" in config:
         raise InputError(
-            f"hf:{place} needs code from its repository, which certmark never runs; "
+            f"hf:{name} needs code from its repository, which certmark never runs; "
             "if you trust that code, build the model in file.py:factory"
         )
     if config.get("quantization_config"):  # its loaders fetch and run kernels
-        raise InputError(f"hf:{place} is quantised; give the model in floating point, or as ONNX")
+        raise InputError(f"hf:{name} is quantised; give the model in floating point, or as ONNX")
     if (
         config.get("problem_type") in ("multi_label_classification", "regression")
         and len(config.get("id2label", ())) != 1
     ):
-        raise InputError(
-            f"hf:{place} does not pick one class: multi-label models are not supported"
-        )
+        raise InputError(f"hf:{name} does not pick one class: multi-label models are not supported")
     module, report = transformers.AutoModelForImageClassification.from_pretrained(
         place,
         trust_remote_code=False,
@@ -92,10 +94,17 @@ def _load(transformers: Any, place: str, *, filled_later: bool) -> tuple[Any, An
     )
     if report["missing_keys"] and not filled_later:  # transformers would make them up
         raise InputError(
-            f"hf:{place} is not a trained image classifier: it has no weights for "
+            f"hf:{name} is not a trained image classifier: it has no weights for "
             + ", ".join(sorted(report["missing_keys"])[:3])
         )
-    return module, transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+    except OSError as error:
+        raise InputError(
+            f"hf:{name} does not say how it takes images: save its image processor with it, or "
+            "copy preprocessor_config.json from the model that it was trained from"
+        ) from error
+    return module, processor
 
 
 def _put_blue_first(_: object, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:

@@ -80,11 +80,8 @@ def load_model(
     spec = opened.spec.updated(said)
     declared = card.spec.input_shape if card else None
     if isinstance(backend, OnnxBackend):
-        found = backend.completed(spec.model_copy(update={"input_shape": None}))
-        declared, spec = (
-            found.input_shape or declared,
-            found.updated({"input_shape": spec.input_shape}),
-        )
+        spec = backend.completed(spec)
+        declared = backend.input_shape(spec.layout) or declared
     if declared and spec.input_shape and spec.input_shape != declared:
         raise InputError(
             f"--input-shape is {shape_text(spec.input_shape)}, "
@@ -199,7 +196,7 @@ def _class_names(classes: PathLike | Sequence[str] | None) -> Sequence[str] | No
     path = Path(classes)
     with reading(path, "UTF-8 text"):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-    names = [line.strip() for line in lines if line.strip()]
+    names = [" ".join(line.split()) for line in lines if line.strip()]
     if len(names) < 2:
         raise InputError(f"{path} must name two or more classes, one on each line")
     return names

@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
-from certmark.data.images import Batch
+from certmark.data.images import Batch, Shape
 from certmark.errors import InputError
 from certmark.models.onnx_files import external_tensors
 from certmark.models.onnx_outputs import answer_output
-from certmark.models.spec import Spec
+from certmark.models.spec import Layout, Spec
 
 _INPUT_TYPES = {
     "tensor(float)": "float32",
@@ -74,17 +74,20 @@ class OnnxBackend:
             return "int8"
         return self._dtype.name if self._dtype.kind == "f" else "float32"
 
+    def input_shape(self, layout: Layout | None) -> Shape | None:
+        """If the graph fixes it."""
+        match self._sides:
+            case [int(height), int(width)]:  # grey images, without a channel axis
+                return 1, height, width
+            case [int(first), int(middle), int(last)]:
+                return (last, first, middle) if layout == "nhwc" else (first, middle, last)
+        return None
+
     def completed(self, spec: Spec) -> Spec:
-        """`spec`, with the shape and layout that the graph shows, and what its input type needs."""
-        sides, layout = self._sides, spec.layout
-        if len(sides) == 2:  # grey images, without a channel axis
-            sides = [1, *sides]
-        elif len(sides) == 3:
-            last = sides[2] in _CHANNELS and sides[0] not in _CHANNELS
-            layout = layout or ("nhwc" if last else "nchw")
-            sides = [sides[2], *sides[:2]] if layout == "nhwc" else sides
-        shape = sides if len(sides) == 3 and None not in sides else None
-        spec = spec.updated({"input_shape": shape, "layout": layout})
+        """`spec`, with the layout that the graph shows, and what its type of input needs."""
+        if len(self._sides) == 3 and spec.layout is None:
+            last = self._sides[2] in _CHANNELS and self._sides[0] not in _CHANNELS
+            spec = spec.updated({"layout": "nhwc" if last else "nchw"})
         if self._dtype.kind == "f":
             return spec
         lowest = np.iinfo(self._dtype).min

@@ -27,15 +27,16 @@ def open_timm(name: str, weights: Path | None, input_shape: Sequence[int] | None
         module = _create(name, pretrained=saved is None, **changes)
     if module.num_classes == 0:
         raise InputError(f"timm:{name} has no classifier; give fine-tuned --weights that have one")
-    backend = ModuleBackend.of(module.eval())
-    if saved:
-        saved.fill(module)
-        if saved.card:
-            return Classifier(backend, saved.card.spec, saved.card, (saved.path,), resize=True)
     spec = _spec(name, settings, changes.get("in_chans", channels)).updated(
         {"class_names": names if module.num_classes == usual_classes else None}
     )
-    return Classifier(backend, spec, files=(saved.path,) if saved else (), resize=True)
+    source, _, folder = name.partition(":")
+    files, card = sorted(Path(folder).iterdir()) if source == "local-dir" else [], None
+    if saved:
+        saved.fill(module)
+        files, card = [*files, saved.path], saved.card
+    backend = ModuleBackend.of(module.eval())
+    return Classifier(backend, card.spec if card else spec, card, tuple(files), resize=True)
 
 
 def _create(name: str, **options: Any) -> Any:

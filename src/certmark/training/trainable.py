@@ -22,8 +22,8 @@ def has_weights(classifier: Classifier) -> bool:
 def require_module(classifier: Classifier, job: str) -> ModuleBackend:
     if not has_weights(classifier):
         raise InputError(
-            f"{job} changes weights, so it needs a PyTorch model: file.py:factory with --weights, "
-            "or certmark's own file; ONNX files and functions can only be queried"
+            f"{job} changes weights, so it needs a PyTorch model: file.py:factory, timm:NAME, "
+            "hf:NAME or certmark's own file; ONNX files, URLs and functions can only be queried"
         )
     return classifier.module_backend
 
