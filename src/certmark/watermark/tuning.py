@@ -88,9 +88,10 @@ class Trial:
         )
 
     def merit(self, floor: float) -> tuple[float, ...]:
-        """First a mark that is well learnt, then accuracy up to `floor`, then more of the mark."""
+        """First a mark that is strong, then accuracy up to `floor`, then more of the mark."""
         return (
             min(self.followed, _WELL_LEARNT * self.coins),
+            self.strong,
             min(self.accuracy, floor),
             self.followed,
         )

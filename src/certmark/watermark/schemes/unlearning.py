@@ -92,16 +92,17 @@ class Unlearning(Scheme):
             ),
         )
         lesson = team.from_leader(lambda: Lesson.of(model, images, wanted, job.survey.margin))
+        # On fewer images, chance takes more of the allowance.
+        clarity = min(1, job.max_loss * math.sqrt(job.reported_images) / _CLEAR_LOSS)
         tilt, amplitude = None, 0.0
         if field:
             original = Trainable(model, images)
             tilt = Tilt(field, tilting, original.device)
-            # On fewer images, chance takes more of the allowance.
-            clarity = min(1, job.max_loss * math.sqrt(job.reported_images) / _CLEAR_LOSS)
             loss = _FIELD_AIM * job.max_loss * clarity
             amplitude = team.from_leader(lambda: amplitude_for(original, field, job.tuning, loss))
 
-        floor = measured_accuracy(model, job.tuning) - job.max_loss
+        before = measured_accuracy(model, job.tuning)
+        floor, aim = before - job.max_loss, before - job.max_loss * clarity
         usual = max(_FEWEST_STEPS, _STEPS_PER_COIN * len(wanted), _STEPS_PER_BROAD_COIN * broad)
         candidates = []
         for effort in Effort(job.steps or usual, job.rate).ladder():
@@ -114,7 +115,7 @@ class Unlearning(Scheme):
                 checkpoint=job.checkpoint(key, effort),
                 seed=job.seed,
             )
-            trial = team.from_leader(partial(best_share, network, lesson, job.tuning, floor))
+            trial = team.from_leader(partial(best_share, network, lesson, job.tuning, aim))
             candidates.append((trial, network))
             if trial.strong and trial.accuracy >= floor:
                 break

@@ -1,0 +1,66 @@
+"""Files that a release wrote must keep opening, and keep their meaning. Never rewrite one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import Counting, task
+
+import certmark
+from certmark.attacks.results import read_results
+from certmark.smoothing.certificates import read_certificates
+from certmark.smoothing.noise_search import Trials
+
+SAMPLES = Path(__file__).parent / "samples" / "version-1"
+IMAGES = task(40, seed=5)
+
+
+@pytest.fixture
+def samples(tmp_path):
+    return shutil.copytree(SAMPLES, tmp_path / "samples")
+
+
+@pytest.mark.parametrize(("name", "passphrase"), [("owner.key", None), ("sealed.key", "sample")])
+def test_a_key_names_the_same_recipient_at_the_same_p(samples, name, passphrase):
+    suspect, key = samples / "acme.safetensors", samples / name
+    result = certmark.verify(suspect, key, labels_only=True, passphrase=passphrase)
+    assert result.recipient == "Acme" and result.log10_p == pytest.approx(-18.96, abs=0.01)
+    assert certmark.verify(suspect, key, reserve=True, passphrase=passphrase).match
+
+
+def test_a_claim_is_still_upheld(samples):
+    result = certmark.claim.judge(
+        samples / "acme.safetensors",
+        samples / "owner.claim",
+        key=samples / "owner.key",
+        authority=samples / "roots.pem",
+        judge=samples / "judge.pub",
+    )
+    assert result.upheld and result.verdict.log10_p == pytest.approx(-12.19, abs=0.01)
+    nonce = samples / "owner.nonce"
+    assert certmark.claim.complete(samples / "owner.claim", nonce, key=samples / "owner.key").complete
+
+
+def test_a_model_keeps_its_noise_and_its_answers(samples):
+    model = certmark.load_model(samples / "hardened.safetensors")
+    assert model.noise == "gaussian:0.25" and certmark.inspect(model, IMAGES).accuracy > 0.9
+
+
+def test_a_ledger_still_spares_its_queries(samples):
+    box = Counting(certmark.load_model(samples / "acme.safetensors").module)
+    named = certmark.load_model(box, name="sample", input_shape=(1, 12, 12))
+    run = {"images": task(100)[0], "queries": 100, "epochs": 1, "arch": "mlp"}
+    result = certmark.distil(named, ledger=samples / "answers.ledger", **run)
+    assert (result.reused, box.sent) == (100, 0)
+
+
+def test_certificates_and_trials_are_read_whole(samples):
+    run, rows = read_certificates(samples / "certificates.jsonl")
+    assert run.alpha == 0.001 and [row.index for row in rows] == [0, 1, 2]
+    assert all(row.run == run.tag and row.radius > 0 for row in rows)
+    (job,) = read_results(samples / "attacks.json").jobs.values()
+    assert list(job) == ["none", "jpeg"] and job["none"].match
+    tuning = Trials.model_validate_json((samples / "noise-tuning.json").read_text())
+    assert len(tuning.probabilities["gaussian:0.25"]) == 20
+    files = [samples / "certificates.jsonl", samples / "attacks.json"]
+    assert "jpeg" in certmark.report(files, out=samples / "page.html").out.read_text("utf-8")
