@@ -38,7 +38,9 @@ def test_a_claim_is_still_upheld(samples):
     )
     assert result.upheld and result.verdict.log10_p == pytest.approx(-12.19, abs=0.01)
     nonce = samples / "owner.nonce"
-    assert certmark.claim.complete(samples / "owner.claim", nonce, key=samples / "owner.key").complete
+    assert certmark.claim.complete(
+        samples / "owner.claim", nonce, key=samples / "owner.key"
+    ).complete
 
 
 def test_a_model_keeps_its_noise_and_its_answers(samples):

@@ -23,6 +23,7 @@ from certmark.cli import (
     predict,
     radius,
     report,
+    reproduce,
     serve,
     train,
     tune_noise,
@@ -53,6 +54,7 @@ for _command in (
     export.export,
     serve.serve,
     report.report,
+    reproduce.reproduce,
 ):
     app.command()(_command)
 app.add_typer(claim.steps, name="claim")
