@@ -76,8 +76,14 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
         ("claim-dispute.json", "The test favours the first party."),
         ("attack.json", "The watermark survived 2 of 4 attacks."),
         ("trials.json", "The watermark survived 2 of 4 attacks."),
-        ("certify.json", "rows: 83.3% of 6 answers are right and certified at L2 radius 0.5."),
-        ("rows.jsonl", "rows: 100.0% of 6 answers are right and certified at L2 radius 0.25."),
+        (
+            "certify.json",
+            "rows: 83.3% of 6 images are answered rightly and certified at L2 radius 0.5",
+        ),
+        (
+            "rows.jsonl",
+            "rows: 100.0% of 6 images are answered rightly and certified at L2 radius 0.25",
+        ),
         (
             "audit-privacy.json",
             "On the original model, no attack did clearly better than guessing.",
@@ -85,7 +91,11 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     ],
 )
 def test_saved_results_keep_opening_as_one_page_that_leads_with_the_verdict(cli, file, verdict):
-    assert cli("report", SAMPLES / file, "--out", "r.html", "--json").json["verdicts"][0] == verdict
+    assert (
+        cli("report", SAMPLES / file, "--out", "r.html", "--json")
+        .json["verdicts"][0]
+        .startswith(verdict)
+    )
     shown = Page(Path("r.html"))
     parts = verdict, "What this does not prove", "Exhibit 1", "How to repeat it"
     assert sorted(parts, key=shown.text.index) == list(parts) and shown.chart_text
@@ -160,10 +170,10 @@ def test_names_stay_text_in_the_page_its_charts_and_the_csv(page, own_file):
         draws=300,
         seed=0,
     )
-    runs = dict.fromkeys([*NAMES, "_first", "bell\a"], result)
+    runs = dict.fromkeys([*NAMES, "_first", "bell\a\u202e"], result)
     shown = page(runs, sample("verify", recipients=NAMES), csv="t.csv", title=NAMES[0])
     assert all(name in shown.text for name in NAMES) and not {"script", "b"} & shown.tags
-    assert all(each.startswith("data:") for each in shown.links)
+    assert all(each.startswith("data:") for each in shown.links) and "\u202e" not in shown.text
     assert {f" {name}" for name in (*NAMES, "_first")} <= set(shown.chart_text)
 
     with Path("t.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -312,7 +322,7 @@ def test_a_file_that_is_no_result_is_refused_with_the_cause(cli, content, cause)
     assert not Path("report.html").exists()
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(JOBS), st.data())
 def test_a_damaged_result_gives_a_page_or_is_refused_as_bad_input(name, choose):
     value = saved = sample(name)

@@ -1,6 +1,7 @@
 """The parts of a report, and the one template that lays them out. All their text is escaped."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from certmark.rendering.provenance import Provenance, printable
 from certmark.rendering.results import Saved
+
+# In a name, one of these would turn the rest of its sentence around.
+_REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 Tone = Literal["alert", "good", "plain"]
 Facts = Mapping[str, str | None]
@@ -111,4 +115,5 @@ def render(title: str, sections: Sequence[Section]) -> str:
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["kind"] = lambda exhibit: type(exhibit).__name__
     template = environment.get_template("report.html")
-    return template.render(title=printable(title), sections=sections, made=Provenance.now())
+    page = template.render(title=printable(title), sections=sections, made=Provenance.now())
+    return _REORDERING.sub("�", page)

@@ -4,6 +4,7 @@ These records, not the jobs' dataclasses, fix the stored format, so a job's resu
 while old files keep opening.
 """
 
+import hashlib
 import json
 import math
 import os
@@ -241,8 +242,9 @@ def _from_file(path: Path) -> Iterator[Saved]:
         if len(content := start + file.read(_MOST_BYTES)) > _MOST_BYTES:
             raise InputError(f"{path} is over {_MOST_BYTES >> 20} MB, so it is no saved result")
         saved = json.loads(content)
+        sources = {printable(str(path)): hashlib.sha256(content).hexdigest()}  # it may be a pipe
         if saved.get("format") != trials.FORMAT:
-            yield _from_saved(saved, path)
+            yield _from_saved(saved | {"sources": sources}, path)
             return
         require_known_version(path, saved["version"], 1)
         jobs = trials.Results.model_validate(all_printable(saved)).jobs
@@ -252,7 +254,7 @@ def _from_file(path: Path) -> Iterator[Saved]:
         untouched = outcomes.get("none")
         yield Attacks(
             name=printable(path.name) + f", run {job}" * (len(jobs) > 1),
-            sources=_source(path),
+            sources=sources,
             attacks=tuple(outcomes.values()),
             accuracy=untouched.accuracy if untouched else None,
         )
@@ -272,7 +274,6 @@ def _from_saved(saved: Mapping[str, Any], path: Path | None) -> Saved:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the result"
         raise InputError(f"{origin} is damaged: {where}: {first['msg']}") from None
-    result.sources = _source(path) if path else {}
     if isinstance(result, Certification):
         _find_rows(result, path)
     return result

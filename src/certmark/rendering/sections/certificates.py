@@ -106,9 +106,9 @@ def _radii(runs: Sequence[Certification], curves: Sequence[Curve]) -> list[float
 def _verdict(name: str, run: Certification, curve: Curve, radii: Sequence[float]) -> Verdict:
     radius = min((each for each in _reported(run) or radii if each > 0), default=0.0)
     share, norm = float(curve.at([radius])[0]), norm_text(run.norm)
-    right = "right and " * _is_labelled(run)
+    right = "answered rightly and " * _is_labelled(run)
     headline = (
-        f"{name}: {share_text(share)} of {counted(run.images, 'answer')} are {right}certified at "
+        f"{name}: {share_text(share)} of {counted(run.images, 'image')} are {right}certified at "
         f"{norm} radius {radius_text(radius)}."
     )
     risk = "is exact"

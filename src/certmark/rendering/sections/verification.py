@@ -138,7 +138,7 @@ def facts_of(result: Verification) -> dict[str, str | None]:
         "Queries": f"{result.queries:,}"
         + f", of which {result.decoys:,} were decoys" * (result.decoys > 0)
         + ", stopping once the evidence sufficed" * result.stopped_early
-        + ", using the key's reserve" * result.reserve,
+        + "; the p-value is from the key's reserve" * result.reserve,
         "Answers used": "labels and scores" if result.used_scores else "labels alone",
         "Suspect's classes": _mapping(result),
     }
