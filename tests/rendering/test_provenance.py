@@ -1,9 +1,12 @@
 import hashlib
 import shlex
+from typing import Annotated
 
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from certmark.cli.output import Reporting
 from certmark.rendering.provenance import Provenance, printable
 
 PART = st.text("ab1:=&@%.-_+", max_size=6)
@@ -31,3 +34,20 @@ def test_secrets_are_neither_shown_nor_hashed(tmp_path):
     found = Provenance.now("verify", [("", f"{code}:Net"), ("--data", str(tmp_path)), *options])
     assert found.command.endswith("--seed HIDDEN --token-env NAME --passphrase-file HIDDEN")
     assert found.files == {str(code): hashlib.sha256(b"code").hexdigest()}
+
+
+def test_the_command_repeats_each_kind_of_option_as_it_was_given():
+    app, given = typer.Typer(), "m --side a b --each x --each y --flag"
+
+    @app.command()
+    def job(
+        context: typer.Context,
+        model: str,
+        side: Annotated[tuple[str, str], typer.Option()],
+        each: Annotated[list[str], typer.Option()],
+        flag: bool = False,
+        unused: int = 3,
+    ):
+        return Reporting(context, None).provenance().command
+
+    assert app(given.split(), prog_name="certmark", standalone_mode=False) == f"certmark {given}"
