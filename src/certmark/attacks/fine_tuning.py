@@ -58,17 +58,10 @@ def stolen(thief: Thief) -> Trainable:
 
 
 def last_layer(network: Trainable, images: Images) -> nn.Linear:
-    """The linear layer that runs last."""
-    ran: list[nn.Linear] = []
-    layers = [each for each in network.modules() if isinstance(each, nn.Linear)]
-    hooks = [each.register_forward_pre_hook(lambda layer, _: ran.append(layer)) for each in layers]
-    with torch.no_grad():
-        network(network.tensor(images.batch(slice(2))))
-    for hook in hooks:
-        hook.remove()
-    if not ran:
+    _, call = network.last_linear(network.tensor(images.batch(slice(2))))
+    if call is None:
         raise InputError("the model has no linear layer to call its last")
-    return ran[-1]
+    return call[0]
 
 
 def reset(module: nn.Module, seed: int | None) -> None:

@@ -8,6 +8,7 @@ from typer import Context, Option
 
 import certmark
 from certmark.cli import options
+from certmark.cli.keys import passphrase_for
 from certmark.cli.output import Report, Reporting, run
 from certmark.rendering.numbers import p_value_text, score_text
 
@@ -77,6 +78,7 @@ def attack(
             alpha=alpha,
             use_scores=use_scores,
             scheme=scheme,
+            passphrase=passphrase_for(key),
             seed=seed,
             device=device,
         ),

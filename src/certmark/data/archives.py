@@ -112,7 +112,10 @@ def locate(path: Path) -> Entry:
 
 
 def _add_zip(path: Path, root: Member) -> None:
-    archive = zipfile.ZipFile(path)
+    try:  # macOS writes UTF-8 names without the flag that says so
+        archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        raise InputError(f"the names in {path} are in an old code page; unpack it first") from None
     weakref.finalize(root, archive.close)
     members = archive.infolist()
     check_entries(path, len(members))
@@ -126,15 +129,7 @@ def _add_zip(path: Path, root: Member) -> None:
     for member in members:
         if member.flag_bits & 1:
             raise InputError(f"{path} is encrypted; unpack it with its password")
-        root.add(_zip_name(member), None if member.is_dir() else partial(read, member))
-
-
-def _zip_name(member: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 names without the flag that says so."""
-    try:
-        return member.filename.encode("cp437").decode()
-    except UnicodeError:
-        return member.filename
+        root.add(member.filename, None if member.is_dir() else partial(read, member))
 
 
 def _add_tar(path: Path, root: Member) -> None:

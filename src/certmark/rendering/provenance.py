@@ -23,7 +23,7 @@ _HASHED_OPTIONS = {
     *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
     *("--key", "--claim", "--scheme", "--data", "--images", "--outside", "--decoys"),
     *("--authority", "--judge", "--beacon", "--owner"),
-    *("--first", "--second", "--first-weights", "--second-weights"),
+    *("--first", "--second"),
 }
 # A query that is hidden already keeps the quote that closes its word of a command.
 _URL = re.compile(rf"(?i)(https?://)(?:[^\s/?#]*@)?([^\s?#]*)([?#](?!{HIDDEN}'(?!\S))\S*)?")

@@ -9,6 +9,7 @@ from typing import TypeVar
 from certmark.data.loading import DataLike
 from certmark.errors import InputError
 from certmark.files import PathLike, check_output, write_atomically
+from certmark.rendering.opening import open_results
 from certmark.rendering.page import render
 from certmark.rendering.provenance import printable
 from certmark.rendering.results import (
@@ -19,7 +20,6 @@ from certmark.rendering.results import (
     PrivacyAudit,
     Saved,
     Verification,
-    read_results,
 )
 from certmark.rendering.saving import PAGE_SUFFIXES
 from certmark.rendering.sections.attacks import attacks_section
@@ -64,7 +64,7 @@ def report(
 
     found: list[Saved] = []
     for name, source in named:
-        for result in read_results(source):
+        for result in open_results(source):
             result.name = name or result.name
             found.append(result)
 

@@ -5,6 +5,7 @@ verdict. What is proved rests on `sequential` alone. The choices made here only 
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -140,14 +141,7 @@ class CertifyRule:
 
 def _votes_to_show(probability: float, draws: int, alpha: float) -> int:
     """The fewest votes whose bound reaches `probability`; more than `draws` if none does."""
-    low, high = 0, draws + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        if lower_bound(middle, draws, alpha) >= probability:
-            high = middle
-        else:
-            low = middle
-    return high
+    return bisect_left(range(draws + 1), probability, key=lambda k: lower_bound(k, draws, alpha))
 
 
 class PredictRule:

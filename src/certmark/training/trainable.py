@@ -1,6 +1,7 @@
 """A copy of a classifier that gradients can pass through."""
 
 import copy
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,8 @@ from certmark.errors import InputError
 from certmark.models.backend import main_output
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
+
+LinearCall = tuple[nn.Linear, tuple[torch.Tensor, ...]]
 
 
 def has_weights(classifier: Classifier) -> bool:
@@ -67,6 +70,17 @@ class Trainable(Learner):
         # A copy, because a module may normalise its input in place.
         inputs = self._classifier.spec.prepare(images).clone(memory_format=self._format)
         return self._reading.logits(main_output(self.module(inputs)).reshape(len(images), -1))
+
+    def last_linear(self, images: torch.Tensor) -> tuple[torch.Tensor, LinearCall | None]:
+        """The logits, without gradients, and the linear layer that ran last with its input."""
+        calls: list[LinearCall] = []
+        with ExitStack() as hooks, torch.no_grad():
+            for part in self.modules():
+                if isinstance(part, nn.Linear):
+                    hooks.enter_context(
+                        part.register_forward_pre_hook(lambda *call: calls.append(call))
+                    )
+            return self(images), calls[-1] if calls else None
 
     def result(self, share: float = 1.0) -> Classifier:
         """The user's model, in its own precision, moved `share` of the way to these weights."""

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from certmark.data.images import Indices
-from certmark.data.labels import MOST_CLASSES
+from certmark.data.labels import MOST_CLASSES, name_key
 from certmark.errors import InputError
 from certmark.models.answers import Answers
 
@@ -40,8 +40,9 @@ def unmoved(count: int, classes: int, theirs: Sequence[str], ours: Sequence[str]
     """What holds if nothing was moved: the same name if it answers by name, else the number."""
     if not theirs:
         return tuple(number if number < classes else None for number in range(count))
-    places = {name.casefold(): place for place, name in enumerate(ours)}
-    return tuple(places.get(name.casefold()) for name in theirs)
+    places = {str(number): number for number in range(classes)}
+    places |= {name_key(name): place for place, name in enumerate(ours)}
+    return tuple(places.get(name_key(name)) for name in theirs)
 
 
 def align(seen: Sighting, expected: ClassMap) -> ClassMap:

@@ -104,19 +104,9 @@ def _low_band(images: Tensor) -> Tensor:
 
 def observe(network: Trainable, images: Tensor) -> tuple[Tensor, Tensor]:
     """The logits, and each image's traits: its low band, and then the last layer's input."""
-    inputs: list[Tensor] = []
-    hooks = [
-        part.register_forward_pre_hook(lambda _, given: inputs.extend(given[:1]))
-        for part in network.modules()
-        if isinstance(part, nn.Linear)
-    ]
-    try:
-        with torch.no_grad():
-            logits = network(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    hidden = inputs[-1] if inputs and inputs[-1].shape[:-1] == (len(images),) else logits.tanh()
+    logits, call = network.last_linear(images)
+    inputs = call[1] if call else ()
+    hidden = inputs[0] if inputs and inputs[0].shape[:-1] == (len(images),) else logits.tanh()
     return logits, torch.cat([_low_band(images), hidden.float()], 1)
 
 

@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.data.images import Images
+from certmark.data.images import Images, Indices
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
 from certmark.training.checkpoint import Checkpoint
+from certmark.training.loop import Objective, Schedule, fit
+from certmark.training.trainable import Trainable
 from certmark.watermark.alignment import ClassMap
 from certmark.watermark.key import Key
 from certmark.watermark.probes import Survey, survey
@@ -25,6 +27,7 @@ Weights = NDArray[np.int64]
 
 USUAL_RATE = 0.01
 USUAL_LOSS = 0.01
+USUAL_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,23 @@ class Job:
         coins = key.id, key.origin, key.slot
         self.checkpoints.append(Checkpoint.beside(self.out, *data, *settings, *coins, *stage))
         return self.checkpoints[-1]
+
+    def train(
+        self, network: Trainable, objective: Objective, rows: Indices, *job: Any
+    ) -> Classifier:
+        """Plain fine-tuning on a scheme's own loss. `job` is the key, and the scheme's settings."""
+        schedule = Schedule(self.steps or USUAL_STEPS, 64, self.rate, update_statistics=False)
+        checkpoint = self.checkpoint(*job)
+        fit(
+            network,
+            objective,
+            rows,
+            schedule,
+            task="Marking",
+            checkpoint=checkpoint,
+            seed=self.seed,
+        )
+        return network.result()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from certmark.data.images import Indices, to_batch, to_levels
 from certmark.errors import InputError
 from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
-from certmark.training.loop import Forward, Schedule, fit
+from certmark.training.loop import Forward
 from certmark.training.trainable import Trainable
 from certmark.watermark.key import Key
 from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
@@ -22,8 +22,6 @@ _WAVELET_WEIGHT = 1e-4  # on pixels from 0 to 255
 _SIGNIFICANT_GAP = 0.05
 _TRIALS = 3
 _MOST_BYTES = 45_000_000  # for each of the two sets
-_BATCH_SIZE = 64
-_USUAL_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -111,14 +109,7 @@ class Published(Scheme):
             weight = self.beta * bool(self.forget) * len(forgotten) / len(rows)
             return weight * forgetting.mean() + bool(self.recover) * recovering
 
-        schedule = Schedule(
-            job.steps or _USUAL_STEPS, _BATCH_SIZE, job.rate, update_statistics=False
-        )
-        checkpoint = job.checkpoint(key, self)
-        fit(
-            network, objective, rows, schedule, task="Marking", checkpoint=checkpoint, seed=job.seed
-        )
-        return network.result()
+        return job.train(network, objective, rows, key, self)
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
         """Each set is split in three, as the paper's repeated trials."""

@@ -13,14 +13,13 @@ from certmark.models.classifier import Classifier
 from certmark.team import current_team
 from certmark.watermark.embed import Effort, Lesson, embed
 from certmark.watermark.key import Key
-from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
+from certmark.watermark.scheme import USUAL_STEPS, Arrays, Finding, Job, Scheme
 from certmark.watermark.suspect import Suspect
 
 Pixels = NDArray[np.uint8]
 
 _COUNT = 100
 _TAUGHT = 300
-_USUAL_STEPS = 1000
 _LETTERS = "111 111 111 111", "010 110 110 010", "010 100 011 010", "010 111 111 010"  # TEST
 
 
@@ -41,7 +40,7 @@ class Triggers(Scheme):
         lesson = current_team().from_leader(
             lambda: Lesson.of(job.model, job.images, wanted, job.survey.margin)
         )
-        effort, checkpoint = Effort(job.steps or _USUAL_STEPS, job.rate), job.checkpoint(key)
+        effort, checkpoint = Effort(job.steps or USUAL_STEPS, job.rate), job.checkpoint(key)
         return embed(
             job.model, job.images, lesson, effort, checkpoint=checkpoint, seed=job.seed
         ).result()

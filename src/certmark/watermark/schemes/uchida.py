@@ -10,7 +10,7 @@ from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.models.module import ModuleBackend
 from certmark.training.augment import shift_and_mirror
-from certmark.training.loop import Forward, Schedule, fit
+from certmark.training.loop import Forward
 from certmark.training.trainable import Trainable
 from certmark.watermark.key import Key
 from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
@@ -18,7 +18,6 @@ from certmark.watermark.suspect import Suspect
 
 _BITS = 64
 _WEIGHT = 1.0
-_USUAL_STEPS = 1000
 
 
 class Uchida(Scheme):
@@ -52,12 +51,7 @@ class Uchida(Scheme):
             assert read is not None
             return error + _WEIGHT * functional.binary_cross_entropy_with_logits(read, bits)
 
-        schedule = Schedule(job.steps or _USUAL_STEPS, 64, job.rate, update_statistics=False)
-        rows, checkpoint = np.arange(len(labels)), job.checkpoint(key)
-        fit(
-            network, objective, rows, schedule, task="Marking", checkpoint=checkpoint, seed=job.seed
-        )
-        return network.result()
+        return job.train(network, objective, np.arange(len(labels)), key)
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
         backend = suspect.model.backend
