@@ -3,7 +3,10 @@ import gzip
 import io
 import json
 import queue
+import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -255,3 +258,20 @@ def test_a_url_is_served_within_a_budget_and_only_while_it_is_unchanged(owner):
             assert client.get("/v2/health/ready").status_code == 503
     assert {each.status_code for each in replies} == {503} and box.received <= 500
     assert "model failed" in replies[0].text and "budget" in replies[-1].text
+
+
+def test_the_command_serves_certifys_classifier_until_a_signal(own_file):
+    command = [sys.executable, "-m", "certmark", "serve", own_file, "--noise=gaussian:0.1"]
+    with subprocess.Popen([*command, "--port=0", "--json"], stdout=subprocess.PIPE) as process:
+        try:
+            expected = certmark.certify(own_file, IMAGES[:1], noise="gaussian:0.1", draws=100)
+            started = json.loads(process.stdout.readline())
+            with httpx.Client(timeout=120, trust_env=False) as client:
+                answer = client.post(f"{started['url']}/classify", content=png(PIXELS[0])).json()
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(120) == 0 and process.stdout.read() == b""
+        finally:
+            process.kill()
+    assert started["url"].startswith("http://127.0.0.1:")
+    assert answer["classifier"]["sha256"] == expected.classifier.sha256
+    assert answer["prediction"] == expected.certificates[0].prediction

@@ -116,7 +116,10 @@ class Reading:
         column = table[:, 0]
         if self.outputs == "labels":
             if not _are_labels(column):
-                raise InputError("the model's outputs are not all class numbers; give --outputs")
+                raise InputError(
+                    "the model's outputs are not all class numbers; give --outputs "
+                    "(a model that abstains with a negative number can only be verified)"
+                )
             return column.astype(np.int64)
         return (column > self.threshold).astype(np.int64)
 
@@ -137,6 +140,14 @@ class Reading:
             return Answers(labels, None)
         scores = table.astype(np.float64).clip(-_LARGEST_SCORE, _LARGEST_SCORE).astype(np.float32)
         return Answers(labels, self.logits(torch.from_numpy(scores)).numpy(), self.absent)
+
+
+def with_abstentions(table: NDArray[Any], outputs: Outputs | None) -> NDArray[Any]:
+    """Negative labels become one more class, which no real model has."""
+    are_labels = outputs == "labels" or (outputs is None and table.dtype.kind == "i")
+    if table.shape[1] > 1 or not are_labels:
+        return table
+    return np.where(table < 0, np.int64(MOST_CLASSES - 1), table)
 
 
 def looks_multi_label(table: NDArray[Any]) -> bool:

@@ -40,6 +40,8 @@ class Remote(ABC):
 
     address: str
     """Safe to print."""
+    variant: bytes
+    """Tells apart models whose URLs differ only in what is not printed."""
     runtime: str
     workers: int
     is_8_bit: bool

@@ -15,7 +15,7 @@ from certmark.data.images import Batch, Images, Indices, Shape, shape_text
 from certmark.data.loading import DataLike, DataSource, open_data
 from certmark.data.request import Request
 from certmark.errors import CertmarkError, InputError, RunError, one_line, require_at_least
-from certmark.models.answers import Answers, Reading, as_table, looks_multi_label
+from certmark.models.answers import Answers, Reading, as_table, looks_multi_label, with_abstentions
 from certmark.models.backend import Backend, Remote
 from certmark.models.card import Card
 from certmark.models.meter import Meter
@@ -56,6 +56,7 @@ class Classifier:
     resize: bool = False
     reading: Reading | None = None
     accept_multi_label: bool = False
+    """For a suspect, whose answers must be read whatever they are. It may then abstain too."""
     answers_by_name: bool = False
     """If so, the order of the class names decides what its answers mean."""
     meter: Meter = field(default_factory=Meter)
@@ -121,7 +122,8 @@ class Classifier:
         if self.backend.sha256 is None and self.name is None:
             return None
         settings = self.spec.model_dump_json(exclude={"class_names"})
-        return digest(self.backend.sha256 or "", self.name or "", settings).hex()
+        parts = self.backend.sha256 or "", self.name or "", settings
+        return digest(*parts, *[self.remote.variant] if self.remote else []).hex()
 
     def settled_spec(self, shape: Shape) -> Spec:
         """The spec with nothing left to work out. Needs a query first."""
@@ -243,14 +245,15 @@ class Classifier:
         return outputs if are_rows(outputs) else table
 
     def _table(self, outputs: NDArray[Any], images: int) -> NDArray[Any]:
+        kind = self.reading.outputs if self.reading else self.spec.outputs
         if are_rows(outputs):
             names = self.spec.class_names
             if learnt := names is None and self.learn_names:
                 names = self.names_seen = with_new_names(self.names_seen, outputs)
             self.answers_by_name |= learnt or any(isinstance(each, str) for each in outputs[0])
-            kind = self.reading.outputs if self.reading else self.spec.outputs
             outputs = as_scores(outputs, names, kind, learnt=learnt)
-        return as_table(outputs, images)
+        table = as_table(outputs, images)
+        return with_abstentions(table, kind) if self.accept_multi_label else table
 
     def _read(self, outputs: NDArray[Any]) -> Answers:
         table = self._table(outputs, len(outputs))

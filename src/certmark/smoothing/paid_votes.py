@@ -33,7 +33,8 @@ class PaidVotes:
         self._path.touch()
         is_new = self._path.stat().st_size == 0
         with reading(self._path, "paid votes"):
-            self._database = sqlite3.connect(self._path, timeout=60)
+            # After a failure, whichever thread collects this object closes it.
+            self._database = sqlite3.connect(self._path, timeout=60, check_same_thread=False)
             self._close = weakref.finalize(self, self._database.close)
             if is_new:
                 self._database.executescript(_SCHEMA)

@@ -113,6 +113,31 @@ def test_answers_in_a_batch_that_fails_in_part_are_kept(owner, tmp_path, end):
     assert np.array_equal(answers.labels, owner.module(torch.tensor(IMAGES)).argmax(1))
 
 
+def test_a_ledger_tells_apart_urls_that_differ_only_in_their_query(owner, tmp_path):
+    def reused(query):
+        with open_ledger(tmp_path / "ledger", certmark.endpoint(server.url() + query)) as ledger:
+            ledger.follow(100, "plan")
+            ledger.ask(IMAGES[:5])
+            return ledger.reused
+
+    with Server(owner.module) as server:
+        assert [reused(f"?model={each}") for each in "aba"] == [0, 0, 5]
+
+
+def test_a_suspect_that_abstains_gets_a_verdict(marked):
+    def abstaining(seen):
+        sure, labels = marked.model.module(torch.tensor(seen.tensor)).softmax(1).max(1)
+        data = labels.where(sure > 0.6, -1).tolist()
+        abstentions.append(data.count(-1))
+        return Reply(
+            {"outputs": [{"name": "y", "datatype": "INT64", "shape": [len(data)], "data": data}]}
+        )
+
+    abstentions = []
+    with Server(None, fault=abstaining) as server:
+        assert certmark.verify(server.url(), marked.key).match and sum(abstentions) > 0
+
+
 def test_certify_resumes_without_paying_for_a_vote_twice(owner, data, tmp_path):
     def certify(queries):
         model = certmark.endpoint(server.url(), retries=0, request_size=16)

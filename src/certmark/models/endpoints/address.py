@@ -1,6 +1,7 @@
 """An endpoint's URL and credentials, and keeping the credentials out of print."""
 
 import base64
+import hashlib
 import ipaddress
 import os
 import re
@@ -72,6 +73,11 @@ class Address:
 
     def __str__(self) -> str:
         return self._text
+
+    def hash_of_query(self) -> bytes:
+        """A query may choose the model. It may also hold a password, so the hash is a slow one."""
+        query = self._url.query
+        return query and hashlib.scrypt(query, salt=self._text.encode(), n=2**14, r=8, p=1)
 
     def at(self, path: str) -> httpx.URL:
         """Another path on the same server, with the same query."""

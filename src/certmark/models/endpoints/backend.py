@@ -57,7 +57,7 @@ class EndpointBackend(Remote):
     ) -> None:
         self._connection, self._protocol, self._request_size = connection, protocol, request_size
         self.address, self.runtime = str(connection.address), protocol.title
-        self.workers = pace.concurrency
+        self.variant, self.workers = connection.address.hash_of_query(), pace.concurrency
         self._input = the_input(self._declared(pace), protocol.input_name, protocol.usual_input)
         self.is_8_bit = self._input.is_8_bit
         self._dispatcher = Dispatcher[NDArray[Any]](

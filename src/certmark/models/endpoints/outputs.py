@@ -31,11 +31,6 @@ def answers_in(outputs: Tensors, images: int, name: str | None) -> NDArray[Any]:
     table = _by_image(array, images)
     if table.dtype.kind == "O":  # names, the best first
         return ranked([(_class(row[0]), 1.0)] for row in table)
-    if table.shape[1] == 1 and table.dtype.kind == "i" and table.min() < 0:
-        raise InputError(
-            "the endpoint answered with a negative class, as one that abstains does; "
-            "if it also gives class names, choose those with --output-name"
-        )
     if table.shape[1] > 1 and not np.isfinite(table.max(1)).all():
         raise Malformed("it holds NaN or infinity")
     return table
