@@ -13,8 +13,15 @@ from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.noise import Noise, sampler_for
 from certmark.randomness import new_secret
+from certmark.smoothing.notes import about_endpoint
 from certmark.smoothing.proofs import proof_for
-from certmark.smoothing.smoothed import QUERIES_AT_START, QUERIES_PER_VERDICT, Smoothed, noise_for
+from certmark.smoothing.smoothed import (
+    QUERIES_AT_START,
+    QUERIES_PER_VERDICT,
+    Smoothed,
+    noise_for,
+    now,
+)
 from certmark.stats.stopping import Verdict
 from certmark.stats.thresholds import with_thresholds
 
@@ -58,7 +65,7 @@ class Certifier:
         # A caller's radius is about the tensor that they sent, so none is resized.
         self._model = replace(self._smoothed.classifier, resize=False)
         self.alpha, self.description = self._proof.alpha, self._smoothed.description
-        self.notes = tuple(self._smoothed.notes)
+        self.notes = *about_endpoint(self._smoothed, now()), *self._smoothed.notes
 
     def can_afford(self, images: int) -> bool:
         meter = self._model.meter

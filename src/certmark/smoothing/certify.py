@@ -16,7 +16,7 @@ from certmark.randomness import new_secret
 from certmark.smoothing.budget import within_budget
 from certmark.smoothing.certificates import Certificate, CertificateFile, Run, read_certificates
 from certmark.smoothing.limits import require_thresholds
-from certmark.smoothing.notes import about_answers, about_images
+from certmark.smoothing.notes import about_answers, about_endpoint, about_images
 from certmark.smoothing.paid_votes import PaidVotes
 from certmark.smoothing.proofs import proof_for, telling_radii
 from certmark.smoothing.sharing import share_out
@@ -173,6 +173,7 @@ def certify(
     shown = asked or telling_radii(sampler.noise, norm, images.dimension)
     clean_accuracy = None if images.labels is None else accuracy(clean, images.labels)
     notes = [
+        *about_endpoint(smoothed, file.run.started),
         *smoothed.notes,
         *about_images(smoothed, everything, len(images), seed),
         *about_answers(smoothed, images, clean, [row.prediction for row in rows]),

@@ -13,6 +13,14 @@ from certmark.smoothing.smoothed import Smoothed
 _BRITTLE = 0.7
 
 
+def about_endpoint(smoothed: Smoothed, since: str | None) -> Iterator[str]:
+    if (endpoint := smoothed.description.endpoint) is not None:
+        yield (
+            f"this is about {endpoint.address} as it answered from {since}, and assumes that "
+            f"{endpoint.assumption}; canary images test that, but cannot prove it"
+        )
+
+
 def about_images(
     smoothed: Smoothed, everything: Images, used: int, seed: int | None
 ) -> Iterator[str]:

@@ -14,9 +14,9 @@ from certmark.progress import progress
 from certmark.randomness import new_secret
 from certmark.smoothing.budget import within_budget
 from certmark.smoothing.limits import require_enough_draws, require_thresholds
-from certmark.smoothing.notes import about_answers, about_images
+from certmark.smoothing.notes import about_answers, about_endpoint, about_images
 from certmark.smoothing.proofs import counting_rule
-from certmark.smoothing.smoothed import Description, Smoothed, noise_for
+from certmark.smoothing.smoothed import Description, Smoothed, noise_for, now
 from certmark.stats.counting import CountRule
 from certmark.stats.stopping import PredictRule
 from certmark.stats.thresholds import with_thresholds
@@ -68,7 +68,7 @@ def predict(
         classifier, len(images), draws, lambda draws: _rule(sampler, images.dimension, draws, alpha)
     )
     sampler.check(images.blocks())
-    smoothed = Smoothed(classifier, sampler, images.shape, precision)
+    started, smoothed = now(), Smoothed(classifier, sampler, images.shape, precision)
     clean = checked_predictions(smoothed.classifier, images)
 
     pixels = (image for block in images.blocks() for image in block)
@@ -92,6 +92,7 @@ def predict(
         alpha=0.0 if isinstance(rule, CountRule) else alpha,
         classifier=smoothed.description,
         notes=(
+            *about_endpoint(smoothed, started),
             *smoothed.notes,
             *about_images(smoothed, everything, len(images), seed),
             *about_answers(smoothed, images, clean, predictions),

@@ -116,10 +116,6 @@ class Smoothed:
         if (remote := base.remote) is not None:
             rounding = "clipped to 0 to 1 and sent as 8 bits" if remote.is_8_bit else None
             endpoint = Endpoint(address=remote.address, rounding=rounding)
-            self.notes.append(
-                f"this is about {endpoint.address} as it answered from {now()}, and assumes that "
-                f"{endpoint.assumption}; canary images test that, but cannot prove it"
-            )
         if endpoint and endpoint.rounding:
             self.notes.append(f"noisy images are {endpoint.rounding}, as part of the classifier")
         elif base.spec.clip:

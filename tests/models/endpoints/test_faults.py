@@ -126,8 +126,8 @@ def test_a_ledger_tells_apart_urls_that_differ_only_in_their_query(owner, tmp_pa
 
 def test_a_suspect_that_abstains_gets_a_verdict(marked):
     def abstaining(seen):
-        sure, labels = marked.model.module(torch.tensor(seen.tensor)).softmax(1).max(1)
-        data = labels.where(sure > 0.6, -1).tolist()
+        labels = marked.model.module(torch.tensor(seen.tensor)).argmax(1).numpy()
+        data = np.where(np.rint(seen.tensor[:, 0, 0, 0] * 255) % 10, labels, -1).tolist()
         abstentions.append(data.count(-1))
         return Reply(
             {"outputs": [{"name": "y", "datatype": "INT64", "shape": [len(data)], "data": data}]}
