@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from certmark.models.inspection import inspect as inspect
     from certmark.models.loading import load_model as load_model
     from certmark.noise.custom import custom_noise as custom_noise
+    from certmark.recipes.reproduce import reproduce as reproduce
     from certmark.rendering.radius_curves import plot_radii as plot_radii
     from certmark.rendering.report import report as report
     from certmark.serving.serve import serve as serve
@@ -58,6 +59,7 @@ _HOMES = {
     "predict": "smoothing.predict",
     "radius": "smoothing.radius",
     "report": "rendering.report",
+    "reproduce": "recipes.reproduce",
     "serve": "serving.serve",
     "train": "training.train",
     "tune_noise": "smoothing.noise_search",
