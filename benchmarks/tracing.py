@@ -7,6 +7,7 @@ The owner is that of benchmarks/watermark.py. A second run goes on from what FOL
 
 import argparse
 import itertools
+import tempfile
 from pathlib import Path
 
 from watermark import trained
@@ -46,10 +47,10 @@ def main():
             print(name, made.accuracy_before, made.accuracy_after, flush=True)
         if not (tuned := path.with_suffix(".tuned.safetensors")).exists():
             third = data["train"].subset(slice(seed % 3, None, 3))
-            means = third, third, None, test, "lenet", 0, seed, "auto", given.folder
-            save_model(
-                ATTACKS["fine-tune"].run(Thief(certmark.load_model(path), *means)).model, tuned
-            )
+            with tempfile.TemporaryDirectory() as scratch:
+                means = third, third, None, test, "lenet", 0, seed, "auto", Path(scratch)
+                loot = ATTACKS["fine-tune"].run(Thief(certmark.load_model(path), *means))
+            save_model(loot.model, tuned)
 
     right = 0
     for name, path in copies.items():

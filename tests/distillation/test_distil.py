@@ -71,7 +71,8 @@ def test_top_classes_need_the_list_of_all_classes(owner):
 
 
 def test_classes_left_out_share_the_probability_that_is_left():
-    whole = full_logits(np.log(np.float32([[0.7, 0.2, 1e-30, 1e-30]])), "probabilities")
+    box = certmark.load_model(lambda _: np.float32([[0.7, 0.2, 0, 0]]))
+    whole = full_logits(box.query(np.zeros((1, 1, 2, 2), np.float32)), box)
     assert torch.tensor(whole).softmax(1)[0].tolist() == pytest.approx([0.7, 0.2, 0.05, 0.05])
 
 

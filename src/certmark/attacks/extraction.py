@@ -32,9 +32,7 @@ def retrain(thief: Thief, *, soft: bool, across: bool, images: Images | None = N
         network = stolen(thief).cpu()
         reset(network, thief.seed)
         pupil = network.result()
-    logits = None
-    if soft and answers.logits is not None and model.reading is not None:
-        logits = full_logits(answers.logits, model.reading.outputs)
+    logits = full_logits(answers, model) if soft else None
     course = Course.of(thief.epochs, None, None, mirror=False, from_scratch=True)
     return Loot(
         teach(pupil, lessons, course, checkpoint=thief.checkpoint(), seed=thief.seed, logits=logits)

@@ -8,8 +8,8 @@ from typer import Context, Option
 
 import certmark
 from certmark.cli import options
-from certmark.cli.keys import passphrase_for
 from certmark.cli.output import Report, Reporting, run
+from certmark.cli.passphrases import passphrase_for
 from certmark.rendering.numbers import p_value_text, score_text
 
 if TYPE_CHECKING:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option, Typer
 
 import certmark
-from certmark.cli import keys, options
+from certmark.cli import options
 from certmark.cli.output import Report, Reporting, run
+from certmark.cli.passphrases import passphrase_for
 from certmark.cli.verify import describe_verdict
 
 if TYPE_CHECKING:
@@ -19,19 +20,19 @@ if TYPE_CHECKING:
 steps = Typer(rich_markup_mode=None, help="Evidence for someone who distrusts the owner.")
 
 
-def _file(help: str) -> Any:
-    return Option(metavar="FILE", help=help, show_default=False)
-
-
 ClaimFile = Annotated[Path, Argument(metavar="CLAIM", help="The claim file.")]
-Identity = Annotated[Path, _file("Your signing key, from `claim identity`.")]
-Judge = Annotated[Path | None, _file("The public key of the judge who gives the nonce.")]
+Identity = Annotated[Path, options.file_option("Your signing key, from `claim identity`.")]
+Judge = Annotated[
+    Path | None, options.file_option("The public key of the judge who gives the nonce.")
+]
 Beacon = Annotated[str, Option(metavar="NAME", help="quicknet, or a drand chain's info file.")]
 MaybeBeacon = Annotated[
     str | None,
     Option(metavar="NAME", help="In place of a judge: quicknet, or a chain's info file."),
 ]
-Authority = Annotated[Path, _file("Root certificates of the timestamp authorities that you trust.")]
+Authority = Annotated[
+    Path, options.file_option("Root certificates of the timestamp authorities that you trust.")
+]
 Registrations = Annotated[
     int | None,
     Option(metavar="N", help="Tries the owner may have had. Default: 1e6 nonces, or 1e9 stamps."),
@@ -61,7 +62,7 @@ def commit(
     model: options.OpenModel,
     data: options.Data,
     key: options.Key,
-    out: Annotated[Path, _file("The claim to write. It holds no secret.")],
+    out: Annotated[Path, options.file_option("The claim to write. It holds no secret.")],
     identity: Identity,
     judge: Judge = None,
     beacon: MaybeBeacon = None,
@@ -69,12 +70,12 @@ def commit(
         float, Option(metavar="MINUTES", help="Until the beacon's round. Stamp before then.")
     ] = 30,
     recipients: Annotated[int, Option(metavar="N", help="The most that there will be.")] = 0,
-    labels_only: keys.LabelsOnly = False,
-    val_data: keys.ValData = None,
+    labels_only: options.LabelsOnly = False,
+    val_data: options.ValData = None,
     split: options.Split = None,
-    coins: keys.Coins = None,
-    reserve: keys.Reserve = None,
-    encrypt: keys.Encrypt = False,
+    coins: options.Coins = None,
+    reserve: options.Reserve = None,
+    encrypt: options.Encrypt = False,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -95,7 +96,7 @@ def commit(
             split=split,
             coins=coins,
             reserve=reserve,
-            passphrase=keys.passphrase_for(key, encrypt=encrypt),
+            passphrase=passphrase_for(key, encrypt=encrypt),
             device=device,
         ),
         _next_step,
@@ -120,7 +121,7 @@ def stamp(
 def nonce(
     claim: ClaimFile,
     identity: Identity,
-    out: Annotated[Path, _file("The nonce to write, for the owner.")],
+    out: Annotated[Path, options.file_option("The nonce to write, for the owner.")],
     as_json: options.Json = False,
 ) -> None:
     """Judge: sign a nonce for a claim that names you."""
@@ -144,7 +145,7 @@ def complete(
     """Owner: take in the later randomness, which gives the key its coins."""
     run(
         lambda: certmark.claim.complete(
-            claim, source, key=key, beacon=beacon, passphrase=keys.passphrase_for(key)
+            claim, source, key=key, beacon=beacon, passphrase=passphrase_for(key)
         ),
         _next_step,
         as_json,
@@ -156,18 +157,20 @@ def complete(
 def judge(
     model: options.OpenModel,
     context: Context,
-    claim: Annotated[Path, _file("The owner's claim.")],
+    claim: Annotated[Path, options.file_option("The owner's claim.")],
     key: options.Key,
     authority: Authority,
     judge: Judge = None,
     beacon: MaybeBeacon = None,
-    owner: Annotated[Path | None, _file("The public key that must have signed.")] = None,
+    owner: Annotated[
+        Path | None, options.file_option("The public key that must have signed.")
+    ] = None,
     registrations: Registrations = None,
     alpha: options.Alpha = 1e-6,
-    decoys: keys.Decoys = None,
-    decoys_per_probe: keys.DecoysPerProbe = 1,
-    queries: keys.Queries = None,
-    ledger: keys.Ledger = None,
+    decoys: options.Decoys = None,
+    decoys_per_probe: options.DecoysPerProbe = 1,
+    queries: options.Cap = None,
+    ledger: options.KeptAnswers = None,
     device: options.Device = "auto",
     report: Report = None,
     as_json: options.Json = False,
@@ -188,7 +191,7 @@ def judge(
             decoys_per_probe=decoys_per_probe,
             queries=queries,
             ledger=ledger,
-            passphrase=keys.passphrase_for(key),
+            passphrase=passphrase_for(key),
             device=device,
         ),
         _judgement,
@@ -216,7 +219,7 @@ def dispute(
 
     def job() -> "DisputeResult":
         parties = [
-            certmark.claim.Party(claim, key, model, keys.passphrase_for(key))
+            certmark.claim.Party(claim, key, model, passphrase_for(key))
             for claim, key, model in (first, second)
         ]
         return certmark.claim.dispute(

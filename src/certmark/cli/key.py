@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 import certmark
 from certmark.cli import options
-from certmark.cli.keys import new_passphrase, passphrase_for
 from certmark.cli.output import run
+from certmark.cli.passphrases import new_passphrase, passphrase_for
 from certmark.errors import InputError
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import certmark
-from certmark.cli import keys, options
+from certmark.cli import options
 from certmark.cli.output import run
+from certmark.cli.passphrases import passphrase_for
 from certmark.rendering.numbers import p_value_text, score_text
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def mark(
     recipient: Annotated[
         str | None, Option(metavar="NAME", help="Make a copy that can be traced to this holder.")
     ] = None,
-    val_data: keys.ValData = None,
+    val_data: options.ValData = None,
     split: options.Split = None,
     scheme: Annotated[
         str,
@@ -40,9 +41,9 @@ def mark(
             metavar="L", help="Accuracy to give up; more is stronger. Default: 0.01, one point."
         ),
     ] = None,
-    coins: keys.Coins = None,
-    reserve: keys.Reserve = None,
-    encrypt: keys.Encrypt = False,
+    coins: options.Coins = None,
+    reserve: options.Reserve = None,
+    encrypt: options.Encrypt = False,
     steps: Annotated[
         int | None, Option(metavar="N", help="Training steps. Default: by the coins.")
     ] = None,
@@ -65,7 +66,7 @@ def mark(
             max_loss=max_loss,
             coins=coins,
             reserve=reserve,
-            passphrase=keys.passphrase_for(key, encrypt=encrypt),
+            passphrase=passphrase_for(key, encrypt=encrypt),
             steps=steps,
             rate=rate,
             seed=seed,

@@ -33,7 +33,7 @@ def _text(metavar: str, help: str) -> Any:
     return Option(metavar=metavar, help=help, show_default=False)
 
 
-def _file(help: str) -> Any:
+def file_option(help: str) -> Any:
     return _text("FILE", help)
 
 
@@ -56,8 +56,8 @@ MaybeNoise = Annotated[
 Precision = Annotated[
     str | None, _text("TYPE", "Run a PyTorch model in float32, float16 or bfloat16.")
 ]
-ModelOut = Annotated[Path, _file("The .safetensors file to write.")]
-Key = Annotated[Path, _file("The key file. Keep it secret.")]
+ModelOut = Annotated[Path, file_option("The .safetensors file to write.")]
+Key = Annotated[Path, file_option("The key file. Keep it secret.")]
 Epochs = Annotated[int | None, _text("N", "Passes over the images.")]
 Rate = Annotated[float | None, _text("R", "The peak learning rate, relative to the weights' size.")]
 Mirror = Annotated[bool, Option("--mirror", help="Also train on mirror images (photos, not text).")]
@@ -79,8 +79,23 @@ Zeta = Annotated[
 Iota = Annotated[float, Option(metavar="I", help="Also abstain on a share of the votes up to I.")]
 Unlabelled = Annotated[Path | None, _text("DATA", "Images to ask about. Default: procedural ones.")]
 Student = Annotated[str | None, _text("NAME", "The substitute's architecture; see `train`.")]
-Ledger = Annotated[Path | None, _file("Where paid answers are kept. Default: OUT.ledger.")]
+Ledger = Annotated[Path | None, file_option("Where paid answers are kept. Default: OUT.ledger.")]
 InputShape = Annotated[str | None, _text("C,H,W", "The model's input. Images are resized to it.")]
+Encrypt = Annotated[
+    bool,
+    Option("--encrypt", help="Encrypt the key. Type a passphrase, or set CERTMARK_PASSPHRASE."),
+]
+Coins = Annotated[int | None, _text("N", "Single coins. More cost more. Default: up to 384.")]
+Reserve = Annotated[int | None, _text("N", "More coins, for a final check. Default: up to 64.")]
+ValData = Annotated[Path | None, _text("DATA", "Labelled images to tune on.")]
+LabelsOnly = Annotated[bool, Option("--labels-only", help="Ignore the suspect's scores.")]
+Decoys = Annotated[
+    Path | None, _text("DATA", "Other images of the kind, to hide the probes among.")
+]
+DecoysPerProbe = Annotated[int, Option(metavar="N", help="While the decoys last.")]
+KeptAnswers = Annotated[
+    Path | None, file_option("Keep the answers here. Default for a URL: until the test ends.")
+]
 
 
 def numbers(option: str, text: str | None) -> tuple[float, ...] | None:
@@ -104,7 +119,8 @@ def shape(text: str | None) -> tuple[int, ...] | None:
 def _open_model(
     model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_FORMS)],
     weights: Annotated[
-        Path | None, _file("A state dict or checkpoint for file.py:factory, timm:NAME or hf:NAME.")
+        Path | None,
+        file_option("A state dict or checkpoint for file.py:factory, timm:NAME or hf:NAME."),
     ] = None,
     base: Annotated[
         str | None, _text("MODEL", "The model behind a denoiser, which the next options describe.")
@@ -118,7 +134,9 @@ def _open_model(
     outputs: Annotated[
         str | None, _text("KIND", "logits, probabilities or labels. Default: from the answers.")
     ] = None,
-    classes: Annotated[Path | None, _file("Class names in output order, one on each line.")] = None,
+    classes: Annotated[
+        Path | None, file_option("Class names in output order, one on each line.")
+    ] = None,
     threshold: Annotated[float | None, _text("T", "Where one score splits two classes.")] = None,
     protocol: Annotated[
         str | None, _text("NAME", "For a URL: v2, tf-serving or hf. Default: from its path.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import certmark
 from certmark.cli import options
 from certmark.cli.output import run
 from certmark.errors import InputError
@@ -47,10 +48,8 @@ def reproduce(
     elif name is None:
         raise InputError("name a recipe; `certmark reproduce --list` shows them")
     else:
-        from certmark.recipes.reproduce import reproduce as job
-
         run(
-            lambda: job(
+            lambda: certmark.reproduce(
                 name, scale=scale, data=data, out=out, trial=trial, estimate=estimate, device=device
             ),
             _describe,

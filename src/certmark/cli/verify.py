@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Exit, Option
 
 import certmark
-from certmark.cli import keys, options
+from certmark.cli import options
 from certmark.cli.output import Report, Reporting, run
+from certmark.cli.passphrases import passphrase_for
 from certmark.errors import InputError
 from certmark.rendering.numbers import p_value_text, score_text
 
@@ -21,21 +22,21 @@ def verify(
     context: Context,
     key: options.Key,
     alpha: options.Alpha = 1e-6,
-    labels_only: keys.LabelsOnly = False,
+    labels_only: options.LabelsOnly = False,
     stop_early: Annotated[
         bool, Option("--stop-early", help="Show only as many probes as a match needs.")
     ] = False,
     reserve: Annotated[
         bool, Option("--reserve", help="Use the probes that were kept back, and only those.")
     ] = False,
-    decoys: keys.Decoys = None,
-    decoys_per_probe: keys.DecoysPerProbe = 1,
+    decoys: options.Decoys = None,
+    decoys_per_probe: options.DecoysPerProbe = 1,
     mapping: Annotated[
         str | None,
         Option(metavar="2,0,-,1", help="Your class for each of the suspect's. Default: found."),
     ] = None,
-    queries: keys.Queries = None,
-    ledger: keys.Ledger = None,
+    queries: options.Cap = None,
+    ledger: options.KeptAnswers = None,
     scheme: options.OwnScheme = None,
     device: options.Device = "auto",
     report: Report = None,
@@ -55,7 +56,7 @@ def verify(
             mapping=None if mapping is None else _classes(mapping),
             queries=queries,
             ledger=ledger,
-            passphrase=keys.passphrase_for(key),
+            passphrase=passphrase_for(key),
             scheme=scheme,
             device=device,
         ),

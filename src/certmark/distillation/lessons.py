@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from certmark.data.images import Images, Indices, Shape, to_levels
 from certmark.errors import InputError
 from certmark.models.answers import Answers
+from certmark.models.classifier import Classifier
 
 _HIDDEN = 60.0  # a logit this far below the top one was not given, or was rounded to nothing
 _MOST_REPEATS = 40
@@ -58,12 +59,14 @@ def held_out(count: int, real_count: int) -> NDArray[np.bool_]:
     return np.asarray((places % 20 == 0) & ((places < 2000) | (places % 200 == 0)))
 
 
-def full_logits(logits: NDArray[np.float32], outputs: str) -> NDArray[np.float32]:
+def full_logits(answers: Answers, model: Classifier) -> NDArray[np.float32] | None:
     """Centred, with a guess for each class that an answer of the top few left out."""
-    table = torch.from_numpy(logits)
+    if answers.logits is None or model.reading is None:
+        return None
+    table = torch.from_numpy(answers.logits)
     hidden = table < table.amax(1, keepdim=True) - _HIDDEN
     least = table.masked_fill(hidden, torch.inf).amin(1, keepdim=True)
-    if outputs == "probabilities":
+    if model.reading.outputs == "probabilities":
         rest = (1 - table.exp().sum(1, keepdim=True)).clamp_min(1e-4)
         guess = torch.minimum(least - 0.5, (rest / hidden.sum(1, keepdim=True)).log())
     else:  # after a lone logit, the gap to the next may be a huge one

@@ -56,7 +56,5 @@ def train_on_queries(
 def ask(ledger: Ledger, order: Order, images: Tensor) -> Tensor:
     """The black box's logits, recovered and centred; or its labels, if it gives no more."""
     answers = ledger.ask(images.detach().cpu().contiguous().numpy())
-    if answers.logits is None or order.box.reading is None:
-        return torch.from_numpy(answers.labels).to(images.device)
-    logits = full_logits(answers.logits, order.box.reading.outputs)
-    return torch.from_numpy(logits).to(images.device)
+    logits = full_logits(answers, order.box)
+    return torch.from_numpy(answers.labels if logits is None else logits).to(images.device)

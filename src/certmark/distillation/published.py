@@ -124,7 +124,9 @@ def _play(setup: Setup, arch: str) -> _Outcome:
         if order.box.classes is None:
             raise InputError("the published method must know the classes; give --classes FILE")
         images = replace(Images.of(sample), class_names=order.box.spec.class_names)
-        student = new_classifier(arch, images, order.box.classes, derive_seed(secret), setup.device)
+        student = new_classifier(
+            arch, images, order.box.classes, derive_seed(secret), str(order.device)
+        )
         with seeded(derive_seed(secret, "generator")):
             generator = Generator(order.shape).to(order.device)
         _game(ledger, setup, secret, generator, student.module)

@@ -29,7 +29,6 @@ class Setup:
     """Labelled images to measure on."""
     record: tuple[str, ...]
     """Of the user's images, by which `certify` can recognise them."""
-    device: str
 
     @property
     def job(self) -> tuple[object, ...]:
@@ -63,7 +62,7 @@ def set_up(
     if real:
         usual = max(len(real), min(usual, _USUAL_PER_IMAGE * len(real)))
     order = Order(box, real, shape, queries or usual, ledger_path, seed, choose_device(device))
-    return Setup(order, path, test, record, device)
+    return Setup(order, path, test, record)
 
 
 def _open_images(

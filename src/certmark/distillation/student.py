@@ -95,7 +95,7 @@ def learn(
     arch, seed = architecture_for(arch, setup.order.shape), setup.order.seed
     course = fitted_to(course, lessons)
     checkpoint = Checkpoint.beside(setup.out, *setup.job, lessons.fingerprint, arch, course)
-    pupil = new_classifier(arch, lessons.images, lessons.classes, seed, setup.device)
+    pupil = new_classifier(arch, lessons.images, lessons.classes, seed, str(setup.order.device))
     student = teach(
         pupil,
         lessons.images,

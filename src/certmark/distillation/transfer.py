@@ -151,9 +151,7 @@ def _ask(
         advance(len(answers.labels))
         if real and start == 0:
             check_labels(box, real)
-        if answers.logits is not None and box.reading is not None:
-            answers = replace(answers, logits=full_logits(answers.logits, box.reading.outputs))
-        yield answers
+        yield replace(answers, logits=full_logits(answers, box))
 
 
 def _check_answers(box: Classifier, labels: Indices, real: Images | None) -> None:

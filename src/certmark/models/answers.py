@@ -48,7 +48,7 @@ class Answers:
             return self.logits
         return np.pad(self.logits, ((0, 0), (0, width - self.width)), constant_values=self.absent)
 
-    def __getitem__(self, rows: slice) -> "Answers":
+    def __getitem__(self, rows: slice | Indices) -> "Answers":
         logits = None if self.logits is None else self.logits[rows]
         return Answers(self.labels[rows], logits, self.absent)
 

@@ -18,7 +18,7 @@ from certmark.watermark.evidence import leanings, weigh
 from certmark.watermark.field import Field
 from certmark.watermark.probes import RESERVE, Probes
 from certmark.watermark.scheme import Arrays, Finding, Plan
-from certmark.watermark.suspect import Suspect, rows_of
+from certmark.watermark.suspect import Suspect
 
 _FIRST_SINGLES = 48
 _FIRST_CONTROLS = 24
@@ -103,7 +103,7 @@ def _finding(
     share: float,
     first_coin: int,
 ) -> Finding:
-    answers = rows_of(suspect.latest(len(kinds)), kinds.argsort(kind="stable"))
+    answers = suspect.latest(len(kinds))[kinds.argsort(kind="stable")]
     ours, count, controls = int(probes.classes[0]), len(probes.own), len(probes.controls)
     pairs = [np.c_[probes.own, probes.rival], np.c_[probes.control_labels, probes.control_labels]]
     seen = Sighting(answers.labels, np.concatenate([*pairs, *([field.pairs] if field else [])]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.data.images import Batch, Images, Indices, to_levels
+from certmark.data.images import Batch, Images, to_levels
 from certmark.errors import InputError
 from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
@@ -53,7 +53,7 @@ class Suspect:
         mixed = np.concatenate([pixels, *self._next_decoys(len(pixels))])
         order = random.permutation(len(mixed))
         answers = Answers.join(self._stream(self._fitted(mixed[order])))
-        self._answers.append(rows_of(answers, order.argsort()[: len(pixels)]))
+        self._answers.append(answers[order.argsort()[: len(pixels)]])
         return self.latest(len(pixels))
 
     def latest(self, count: int) -> Answers:
@@ -93,7 +93,3 @@ class Suspect:
             for block in images.blocks():
                 yield (self.buy or self.model.query)(block)
                 advance(len(block))
-
-
-def rows_of(answers: Answers, rows: Indices) -> Answers:
-    return Answers(answers.labels[rows], None if answers.logits is None else answers.logits[rows])

@@ -152,6 +152,7 @@ def keeping_answers(
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
     with open_ledger(path, model) as opened:
         opened.follow(model.meter.budget or 2**62, test, key.id)
+        opened.check()  # or an old ledger could give a verdict on a model that is gone
         suspect.buy = opened.ask
         yield
         suspect.reused = opened.reused
