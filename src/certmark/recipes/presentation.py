@@ -18,7 +18,8 @@ _PLAIN_NUMBERS = "t", "t unmarked", "robust score", "searched"
 def as_markdown(result: ReproduceResult) -> str:
     parts = [f"# {result.name}: {result.title}", *[f"**{_TRIAL}**"] * result.trial, result.measures]
     if result.shrunk:
-        parts += [f"At {result.scale} scale:", "\n".join(f"- {each}" for each in result.shrunk)]
+        parts.append(f"Rows carry the paper's names. At {result.scale} scale, this run used:")
+        parts.append("\n".join(f"- {each}" for each in result.shrunk))
     parts.append(_table(_cells(result)))
     if result.claims:
         verdicts = [(c.claim, c.paper, c.ours, c.verdict, c.rule) for c in result.claims]
