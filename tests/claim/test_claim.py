@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,7 +131,11 @@ def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, 
 def test_the_threshold_allows_for_registrations_and_committed_slots(court, honest):
     once = judged(court, honest, honest.marked.model, registrations=1).verdict
     usual = judged(court, honest, honest.marked.model)
-    assert usual.registrations == 10**6 and usual.verdict.log10_p == pytest.approx(once.log10_p + 6)
+    ten = judged(court, honest, honest.marked.model, registrations=10).verdict
+    assert usual.registrations == 10**6 and ten.log10_p == pytest.approx(once.log10_p + 1)
+    # 32 reserve coins cannot bear a million registrations, so they are not shown, and take no α.
+    assert usual.verdict.queries < once.queries
+    assert usual.verdict.log10_p == pytest.approx(once.log10_p + 6 - np.log10(2))
     plain = certmark.verify(honest.marked.model, honest.key)  # two slots, and one look
     assert once.slots == 3 and once.log10_p == pytest.approx(plain.log10_p + np.log10(3))
     assert not judged(court, honest, honest.marked.model, registrations=10**40).upheld
@@ -186,7 +191,9 @@ def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data,
         commit(court, owner.module, data, "crowd", beacon="quicknet", recipients=99_999)
     suspect = Counting(owner.module)
     with pytest.raises(InputError, match="too small"):
-        judged(court, honest, suspect, queries=100)
+        judged(court, honest, suspect, queries=100, registrations=1)
+    with pytest.raises(InputError, match="too small"):  # 48 coins would fit, and could not suffice
+        judged(court, honest, suspect, queries=100, registrations=10**9)
     assert suspect.sent == 0
 
 
@@ -276,11 +283,21 @@ def test_when_a_thief_marks_again_the_dispute_favours_the_first_owner(
     for other in victim, honest.state.original:
         swapped = claim.dispute(first, replace(second, original=other), **court.trust)
         assert swapped.favours is None and "not the one committed to" in swapped.reason
-    with pytest.raises(InputError, match="a party's code"):
-        claim.dispute(first, replace(second, original=owner.code), **court.trust)
+    for code in owner.code, Path(owner.code):
+        with pytest.raises(InputError, match="a party's code"):
+            claim.dispute(first, replace(second, original=code), **court.trust)
     stranger = register(court, victim, data, "stranger", "thief")
     apart = claim.dispute(first, claim.Party(stranger.claim, stranger.key, victim), **court.trust)
     assert apart.favours is None and "neither" in apart.reason
+
+
+def test_a_partys_file_must_fix_the_computation_as_well_as_the_tensors(court, own_file, data):
+    """The same tensors, committed to once as a file of certmark's and once as a module."""
+    as_file = register(court, own_file, data, "file")
+    as_module = register(court, certmark.load_model(own_file).module, data, "module")
+    parties = (claim.Party(each.claim, each.key, own_file) for each in (as_file, as_module))
+    result = claim.dispute(*parties, **court.trust)
+    assert [side.checks[-1].passed for side in (result.first, result.second)] == [True, False]
 
 
 def test_the_steps_refuse_to_run_out_of_order_or_twice(court, honest, marked, owner, data):
@@ -343,6 +360,11 @@ def test_a_beacon_gives_the_coins_only_from_its_named_later_round(
         claim.complete(files.claim, url, **run)
     result = judged(court, files, victim, beacon=beacon.info)
     assert all(check.passed for check in result.checks) and result.registrations == 10**9
+    for nonces, allowed in (1, 10**9), (10**12, 10**12):
+        both = judged(court, files, victim, beacon=beacon.info, registrations=nonces)
+        assert both.registrations == allowed
+    alone = judged(court, files, victim, beacon=beacon.info, judge=None, registrations=5)
+    assert alone.registrations == 5
     assert "another beacon" in judged(court, files, victim, beacon="quicknet").reason
     assert "no --beacon" in judged(court, files, victim, registrations=3).reason
 

@@ -165,8 +165,28 @@ def test_a_broken_test_resumes_from_its_ledger(owner, marked, tmp_path):
         certmark.verify(certmark.load_model(broken, name="api"), **run)
     resumed = certmark.verify(certmark.load_model(mended, name="api"), **run)
     whole = certmark.verify(owner.module, marked.key, stop_early=True)
-    assert resumed.log10_p == whole.log10_p and mended.sent <= whole.queries - 72 + 16
+    assert resumed.log10_p == whole.log10_p and mended.sent <= whole.queries - 72 + 16 + 48
     assert any("72 answers came from the ledger" in note for note in resumed.notes)
+
+
+def test_old_answers_do_not_accuse_a_service_that_has_changed_its_model(
+    stolen, owner, marked, tmp_path
+):
+    def service(module):
+        return certmark.load_model(lambda images: module(images).argmax(1), name="api")
+
+    # Among so many easy decoys, the ledger's first answers tell no two good models apart.
+    run = {"ledger": tmp_path / "ledger", "decoys": task(4000, seed=7, contrast=90)[0]}
+    assert certmark.verify(service(stolen), marked.key, decoys_per_probe=30, **run).match
+    with pytest.raises(InputError, match="no longer answers"):
+        certmark.verify(service(owner.module), marked.key, ledger=run["ledger"])
+
+
+def test_the_owners_images_as_decoys_do_not_show_the_reserve(stolen, marked, data):
+    suspect = Watching(stolen)
+    assert certmark.verify(suspect, marked.key, decoys=data, decoys_per_probe=8).decoys > 700
+    reserve = {each.tobytes() for each in open_key(marked.key).arrays["reserve_images"]}
+    assert reserve and not reserve & set(suspect.seen)
 
 
 def test_each_copy_is_traced_to_its_holder(owner, data, tmp_path, cli):

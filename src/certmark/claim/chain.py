@@ -40,12 +40,18 @@ class Trust:
     ) -> "Trust":
         if registrations is not None and registrations < 1:
             raise InputError(f"--registrations must be at least 1, not {registrations}")
-        # An allowance meant for nonces must not pass to a beacon, where tries are almost free.
         if judge is None and beacon is None:
             raise InputError("name whose randomness you trust: --judge or --beacon")
         chain = None if beacon is None else open_beacon(beacon)
         judge_key = None if judge is None else read_public(judge)
         return Trust(read_authorities(authority), judge_key, chain, registrations)
+
+    def allowance(self, *, by_beacon: bool) -> int:
+        usual = usual_registrations(by_beacon=by_beacon)
+        # A count of a judge's nonces must not pass to a beacon, where tries are almost free.
+        if by_beacon and self.judge is not None:
+            return max(usual, self.registrations or 0)
+        return self.registrations or usual
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Chain:
 
 def follow(claim: Claim, key: Key, trust: Trust, owner: str | None = None) -> Chain:
     terms, checks, stamped = claim.terms, list[Check](), None
-    tries = trust.registrations or usual_registrations(by_beacon=terms.judge is None)
+    tries = trust.allowance(by_beacon=terms.judge is None)
 
     @contextmanager
     def link(name: str, shows: str) -> Iterator[None]:

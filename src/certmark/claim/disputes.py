@@ -3,6 +3,7 @@
 The true original is older than both sets of coins. The thief's "original" carries the owner's.
 """
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -87,14 +88,19 @@ def dispute(
 def _side(party: Party, trust: Trust, device: str) -> _Side:
     claim = Claim.read(Path(party.claim))
     chain = follow(claim, open_key(party.key, party.passphrase), trust)
-    if isinstance(party.original, str) and names_code(party.original):
+    from_party = isinstance(party.original, str | os.PathLike)
+    if from_party and names_code(str(party.original)):
         raise InputError(
             f"{party.original} would run a party's code in the judge's process; give the "
             "CLAIM.original.onnx that `claim commit` wrote"
         )
     original = replace(as_classifier(party.original, device), spec=claim.terms.preprocessing)
     if chain.key is not None:
-        if has_weights(original):
+        # Tensors do not fix what is computed with them: a party could edit a configuration.
+        built_in = bool(original.card and original.card.architecture)
+        if has_weights(original) and (
+            not from_party or (built_in and not claim.terms.graph_sha256)
+        ):
             same = weights_sha256(original, "a dispute") == claim.terms.model_sha256
         else:
             same = original.backend.sha256 == (claim.terms.graph_sha256 or "none")

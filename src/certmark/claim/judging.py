@@ -1,5 +1,6 @@
 """`claim judge`: check the chain, derive the coins again, and query the suspect."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,9 +87,12 @@ def committed_test(
     """The reserve goes first, before an endpoint can recognise a probe that it has seen."""
     key, method = chain.key, Unlearning()
     assert key is not None
-    reserved = sum(len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
+    # With fewer coins, a test would show its probes and could never reach its half of α.
+    fewest = math.ceil(math.log2(2 * claim.terms.slots * chain.registrations) - math.log2(alpha))
+    coins, controls = (len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
+    reserved = coins + controls if coins >= fewest else 0
     others = None if probes is None else probes - reserved
-    plans = [Plan(reserve=True)] * bool(reserved) + [Plan(probes=others)]
+    plans = [Plan(reserve=True)] * bool(reserved) + [Plan(probes=others, fewest_coins=fewest)]
     found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, chain.registrations)
     return describe(found, method, key, suspect, alpha)
 

@@ -4,9 +4,10 @@ import io
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from certmark.randomness import digest, new_secret
 _WITNESSES = 16
 """Old queries that are sent again before more are bought from a black box that has no hash."""
 
+_TELLING = 64
 _SMALL_REQUEST = 32
 _APPLICATION = 0x63_6D_6B_6C  # "cmkl"
 _VERSION = 1
@@ -128,17 +130,23 @@ class Ledger:
             self._buy(new, images[[digests.index(each) for each in new]])
         return self._as_answers([found[each] or self._find(each) for each in digests])
 
-    def check(self) -> None:
-        """Refuse to mix the answers of two models that go by one name."""
+    def check(self, telling: Iterable[Batch] = ()) -> None:
+        """Refuse to mix the answers of two models that go by one name.
+
+        Two good models agree on most images, so some old ones of the `telling` are sent again too.
+        """
         if not self.unchecked:
             return
-        images = np.stack(self._witnesses)
-        now = self._send(images)
-        if not _alike(self._as_answers([self._find(image_digest(each)) for each in images]), now):
-            raise InputError(
-                "the black box no longer answers as it did when the ledger was filled; "
-                "give another --ledger (nothing was removed from this one)"
-            )
+        witnesses = set(map(image_digest, self._witnesses))
+        named = ((image_digest(image), image) for block in telling for image in block)
+        known = (image for name, image in named if name not in witnesses and self._find(name))
+        for group in filter(None, (self._witnesses, list(islice(known, _TELLING)))):
+            now = self._send(np.stack(group))
+            if not _alike(self._as_answers([self._find(image_digest(e)) for e in group]), now):
+                raise InputError(
+                    "the black box no longer answers as it did when the ledger was filled; "
+                    "give another --ledger (nothing was removed from this one)"
+                )
         self.unchecked = False
 
     def made_images(self, shape: Shape, start: int, most: int) -> NDArray[np.uint8]:

@@ -85,6 +85,7 @@ def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
     halvings = range(_FIELD_LOOKS - 1, -1, -1) if whole.broad else ()
     for broad in 0, *(whole.broad >> times for times in halvings):
         stages.append(_Stage(whole.singles, whole.controls, broad))
+    stages = [e for e in stages if e.singles >= plan.fewest_coins or e.broad or e == whole]
     affordable = [each for each in stages if plan.probes is None or each.size <= plan.probes]
     if not affordable:
         raise InputError(

@@ -91,6 +91,8 @@ class Plan:
     reserve: bool = False
     probes: int | None = None
     """The most that may be sent."""
+    fewest_coins: int = 0
+    """A test is not shortened to fewer."""
 
 
 @dataclass(frozen=True)

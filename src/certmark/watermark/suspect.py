@@ -52,7 +52,7 @@ class Suspect:
         random = np.random.default_rng(derive_seed(pixels.tobytes()))
         mixed = np.concatenate([pixels, *self._next_decoys(len(pixels))])
         order = random.permutation(len(mixed))
-        answers = Answers.join(self._stream(self._fitted(mixed[order])))
+        answers = Answers.join(self._stream(self.fitted(mixed[order])))
         self._answers.append(answers[order.argsort()[: len(pixels)]])
         return self.latest(len(pixels))
 
@@ -61,6 +61,16 @@ class Suspect:
         answers = self.model.in_name_order(Answers.join(self._answers))[-count:]
         answers = replace(answers, logits=None) if self.labels_only else answers
         return answers if self.mapping is None else self._mapped(answers, self.mapping)
+
+    def fitted(self, pixels: Levels) -> Images:
+        """At the suspect's size, and in grey or colour as it takes them."""
+        shape = self.model.spec.input_shape
+        if shape and (pixels.shape[1], shape[0]) == (1, 3):
+            pixels = pixels.repeat(3, 1)
+        elif shape and (pixels.shape[1], shape[0]) == (3, 1):
+            pixels = np.stack([(_LUMA * each).sum(0)[None].round().astype("u1") for each in pixels])
+        images = replace(Images.of(pixels), source=Path("the key"))
+        return self.model.open_data(images).load(None, ["all"])
 
     def _mapped(self, answers: Answers, mapping: ClassMap) -> Answers:
         if self.model.names_seen:
@@ -77,16 +87,6 @@ class Suspect:
         some = self.decoys.images.subset(slice(start, start + probes * self.decoys.per_probe))
         self.decoys_sent += len(some)
         return list(map(to_levels, some.blocks()))
-
-    def _fitted(self, pixels: Levels) -> Images:
-        """At the suspect's size, and in grey or colour as it takes them."""
-        shape = self.model.spec.input_shape
-        if shape and (pixels.shape[1], shape[0]) == (1, 3):
-            pixels = pixels.repeat(3, 1)
-        elif shape and (pixels.shape[1], shape[0]) == (3, 1):
-            pixels = np.stack([(_LUMA * each).sum(0)[None].round().astype("u1") for each in pixels])
-        images = replace(Images.of(pixels), source=Path("the key"))
-        return self.model.open_data(images).load(None, ["all"])
 
     def _stream(self, images: Images) -> Iterator[Answers]:
         with progress("Querying", len(images)) as advance:

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from certmark.data.images import to_levels
 from certmark.data.loading import FOR_TRAINING, DataLike, open_data
 from certmark.data.request import Request
 from certmark.distillation.ledger import open_ledger
@@ -20,6 +21,7 @@ from certmark.stats.signs import Spread
 from certmark.watermark.alignment import ClassMap, checked_mapping
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
+from certmark.watermark.probes import RESERVE
 from certmark.watermark.scheme import Plan, Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.suspect import Decoys, Suspect
@@ -129,8 +131,12 @@ def add_decoys(suspect: Suspect, key: Key, decoys: DataLike | None, per_probe: i
     _, channels, height, width = key.arrays["images"].shape
     request = Request((channels, height, width), resize=True, labels=False)
     images = open_data(decoys, request).load(None, FOR_TRAINING)
+    # The owner's training images are the natural decoys, and the reserve is among them.
+    own = {image.tobytes() for each in key.arrays.values() if each.ndim == 4 for image in each}
     order = np.random.default_rng().permutation(len(images))
-    suspect.decoys = Decoys(images.subset(order), per_probe)
+    images = images.subset(order[: (per_probe + 1) * len(own)])
+    other = [image.tobytes() not in own for block in images.blocks() for image in to_levels(block)]
+    suspect.decoys = Decoys(images.subset(np.flatnonzero(other)), per_probe)
 
 
 def probes_within(queries: int | None, suspect: Suspect) -> int | None:
@@ -152,7 +158,11 @@ def keeping_answers(
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
     with open_ledger(path, model) as opened:
         opened.follow(model.meter.budget or 2**62, test, key.id)
-        opened.check()  # or an old ledger could give a verdict on a model that is gone
+        # Or an old ledger could give a verdict on a model that is gone.
+        singles = (
+            key.arrays[each] for each in ("images", f"{RESERVE}images") if each in key.arrays
+        )
+        opened.check(block for each in singles for block in suspect.fitted(each).blocks())
         suspect.buy = opened.ask
         yield
         suspect.reused = opened.reused
