@@ -17,8 +17,8 @@ def verdicts(name, figures, scale="cpu"):
 
 
 def as_printed(row):
-    """The paper's own numbers, as if we had measured them."""
-    return {
+    """The paper's own numbers, as if we had measured them. It finds nothing before marking."""
+    return {"t unmarked": 0} | {
         name: float(text.split("(")[0].removeprefix("about ").rstrip("%"))
         / (100 if "%" in text else 1)
         for name, text in row.paper.items()
@@ -33,6 +33,13 @@ def test_nothing_measured_decides_nothing(name):
 @pytest.mark.parametrize("name", ["watermark-table-1", "watermark-table-4", "nbcd-table-4"])
 def test_the_papers_own_numbers_bear_out_its_claims(name):
     assert set(verdicts(name, as_printed, "paper")) == {HOLDS}
+
+
+def test_one_accused_innocent_refutes_the_test():
+    def figures(row):
+        return as_printed(row) | {"t unmarked": 4 * (row.labels["network"] == "DenseNet-121")}
+
+    assert verdicts("watermark-table-4", figures)[0] == DOES_NOT_HOLD
 
 
 def test_a_claim_about_the_papers_budget_is_not_judged_on_a_smaller_one():

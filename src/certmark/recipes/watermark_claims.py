@@ -116,7 +116,19 @@ def _costs_little(table: Table) -> Judgement:
     return f"{span(losses, '.1%')}; mean {mean(losses):.2%}", mean(losses) <= 0.0111 + 0.005
 
 
+def _spares_the_unmarked(table: Table) -> Judgement:
+    ts = table.column("t unmarked", scheme="published")
+    accused = sum(each > _ACCUSES for each in ts)
+    return f"t = {span(ts, '.3g')}; {accused} of {len(ts)} accused", not accused
+
+
 EVERY_MODEL = (
+    Claim(
+        "Its test does not accuse an unmarked model",
+        "effectiveness 0 before marking",
+        "t is at most 3.75 for each",
+        _spares_the_unmarked,
+    ),
     Claim(
         "The mark is detected on CIFAR-10",
         "t = 7.14 to 18.10",
