@@ -118,6 +118,14 @@ def test_attacks_report_the_gap_and_a_refusal_is_passed_on(sets, tmp_path):
     assert "would be forgotten" in refused["refused"]
 
 
+def test_a_scheme_that_is_stored_as_a_graph_can_still_be_fine_tuned(sets, tmp_path):
+    lab, owner = Lab(tmp_path, sets, "cpu"), Trained(Data("cifar10"), "mlp", 2)
+    attacked = Attacked(Marked(owner, "ptynet", 4, None, 0), "fine-tune")
+    for job in lab.unfinished([attacked]):
+        lab.run(job)
+    assert lab.figures(attacked)["accuracy"] > 0.9
+
+
 def test_other_images_under_the_same_name_are_other_jobs(sets, tmp_path):
     save_task(tmp_path / "cifar10.npz", classes=3)
     job = Trained(Data("cifar10"), "mlp", 1)

@@ -18,8 +18,9 @@ from certmark.models.loading import ModelLike, as_classifier
 from certmark.recipes.datasets import Data
 from certmark.recipes.lab import Figures, Job, Lab, Passes
 from certmark.recipes.training_jobs import SEED, Trained
-from certmark.watermark.mark import mark
+from certmark.watermark.mark import MarkResult, mark
 from certmark.watermark.scheme import Arrays, Finding
+from certmark.watermark.schemes.ptynet import PtyNet
 from certmark.watermark.schemes.published import Published
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.verify import VerifyResult, verify
@@ -76,20 +77,27 @@ class Marked(Job):
         found = verify(suspect, self.key(lab), labels_only=True, scheme=gauge, device=lab.device)
         return _evidence(found, gauge)
 
+    def with_weights(self, lab: Lab) -> ModelLike:
+        """PTYNet's file is a graph, which no thief could train, so its key makes it again."""
+        return self._mark(lab, None).model if self.scheme == PtyNet.name else lab.model(self)
+
+    def _mark(self, lab: Lab, out: Path | None) -> MarkResult:
+        return mark(
+            lab.model(self.owner),
+            lab.open(self.owner.data).splits,
+            key=self.key(lab),
+            out=out,
+            scheme=self.scheme,
+            steps=self.steps,
+            max_loss=self.max_loss,
+            seed=self.seed,
+            device=lab.device,
+        )
+
     def run(self, lab: Lab, folder: Path) -> Figures:
         images, gauge = lab.open(self.owner.data), self.gauge()
         try:
-            result = mark(
-                lab.model(self.owner),
-                images.splits,
-                key=self.key(lab),
-                out=lab.model(self),
-                scheme=self.scheme,
-                steps=self.steps,
-                max_loss=self.max_loss,
-                seed=self.seed,
-                device=lab.device,
-            )
+            result = self._mark(lab, lab.model(self))
         except (InputError, RunError) as error:
             if not any(words in str(error) for words in _REFUSALS):
                 raise
@@ -151,7 +159,7 @@ class Attacked(Job):
         out = folder / "attack.json"
         out.unlink(missing_ok=True)  # a finished attack would not be shown to the gauge again
         (outcome,) = attack(
-            lab.model(self.marked),
+            self.marked.with_weights(lab),
             self.marked.key(lab),
             images.splits,
             attacks=[self.attack],
