@@ -37,6 +37,8 @@ from certmark.watermark.tuning import best_share, measured_accuracy
 _STEPS_PER_COIN = 4
 _STEPS_PER_BROAD_COIN = 3
 _FEWEST_STEPS = 500
+# A step on large images takes seconds, and the networks made for them learn a coin sooner.
+_LARGE_IMAGE, _STEPS_PER_LARGE_COIN = 100_000, 2
 # The tilt aims at this many times the allowed loss. Training reaches about two thirds of it, and so
 # costs under half as much.
 _FIELD_AIM = 1.2
@@ -103,7 +105,7 @@ class Unlearning(Scheme):
 
         before = measured_accuracy(model, job.tuning)
         floor, aim = before - job.max_loss, before - job.max_loss * clarity
-        usual = max(_FEWEST_STEPS, _STEPS_PER_COIN * len(wanted), _STEPS_PER_BROAD_COIN * broad)
+        usual = _usual_steps(len(wanted), broad, images.dimension)
         candidates = []
         for effort in Effort(job.steps or usual, job.rate).ladder():
             network = embed(
@@ -129,3 +131,9 @@ class Unlearning(Scheme):
 
     def looks(self, arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
         return take_looks(arrays, suspect, plan)
+
+
+def _usual_steps(single: int, broad: int, dimension: int) -> int:
+    if dimension > _LARGE_IMAGE and not broad:
+        return _STEPS_PER_LARGE_COIN * single
+    return max(_FEWEST_STEPS, _STEPS_PER_COIN * single, _STEPS_PER_BROAD_COIN * broad)
