@@ -68,7 +68,8 @@ def save_plot(path: Path, result: ReproduceResult, plot: Plot) -> None:
     panels = _groups(measured, plot.panels) or {None: []}
     colours = {name: f"C{number}" for number, name in enumerate(_groups(measured, plot.lines))}
     figure = Figure(figsize=(1 + 4 * len(panels), 0.4 + 3 * len(plot.y)), layout="constrained")
-    figure.suptitle(_TRIAL if result.trial else f"{result.title}, at {result.scale} scale")
+    scale = f"\nat {result.scale} scale, under the paper's names" * bool(result.shrunk)
+    figure.suptitle(_TRIAL if result.trial else result.title + scale)
     grid = figure.subplots(len(plot.y), len(panels), squeeze=False)
     for y, row_of_axes in zip(plot.y, grid, strict=True):
         for axes, (title, rows) in zip(row_of_axes, panels.items(), strict=True):
