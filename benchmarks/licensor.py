@@ -83,7 +83,8 @@ def main(given):
 
     def mark():
         out = work / "marked.pt"
-        made = certmark.mark(opened("unmarked"), owners, key=key, out=out, steps=given.steps)
+        sizes = {"steps": given.steps, "coins": given.coins, "reserve": given.reserve}
+        made = certmark.mark(opened("unmarked"), owners, key=key, out=out, **sizes)
         shown = "accuracy_before", "accuracy_after", "images", "coins", "log10_p", "notes"
         return {name: getattr(made, name) for name in shown}
 
@@ -122,7 +123,8 @@ if __name__ == "__main__":
     parser.add_argument("photos", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="resnet18.a1_in1k")
-    parser.add_argument("--steps", type=int, help="for `mark`; by default its own choice")
+    for option in "--steps", "--coins", "--reserve":
+        parser.add_argument(option, type=int, help="for `mark`; by default its own choice")
     parser.add_argument("--thief-epochs", type=int, default=3)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("certmark").setLevel(logging.INFO)

@@ -72,7 +72,7 @@ def owner(user_model):
 def marked(owner, data, folder):
     model = certmark.load_model(owner.code, weights=owner.weights)
     return certmark.mark(
-        model, data, key=folder / "owner.key", out=folder / "marked.safetensors", seed=0
+        model, data, key=folder / "owner.key", out=folder / "marked.safetensors", reserve=32, seed=0
     )
 
 

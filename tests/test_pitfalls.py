@@ -16,7 +16,7 @@ from helpers import Counting, floats, grey, half_space, task
 
 import certmark
 from certmark import InputError
-from certmark.watermark.key import Key
+from certmark.watermark.key_file import open_key
 
 NOISE = "gaussian:0.1"
 
@@ -124,7 +124,7 @@ def test_a_key_gives_the_same_verdict_in_another_process_with_other_generators(
 
 
 def test_the_coins_do_not_depend_on_how_a_machine_lays_out_numbers(marked):
-    key = Key.load(marked.key)
+    key = open_key(marked.key)
     foreign = {
         name: np.array(each, each.dtype.newbyteorder(">"), order="F")
         for name, each in key.arrays.items()

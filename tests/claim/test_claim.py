@@ -77,7 +77,7 @@ def register(court, model, data, name, signer="owner", **options):
 
 @pytest.fixture(scope="module")
 def honest(court, owner, data):
-    files = register(court, owner.module, data, "honest", recipients=2)
+    files = register(court, owner.module, data, "honest", recipients=2, coins=64, reserve=32)
     files.marked = certmark.mark(
         certmark.load_model(owner.code, weights=owner.weights),
         data,
@@ -188,7 +188,7 @@ def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data,
         claim.stamp(unstamped, reply, authority=court.authority.root)
     assert Claim.read(unstamped).timestamp is None
     with pytest.raises(InputError, match="give --coins 76"):
-        commit(court, owner.module, data, "crowd", beacon="quicknet", recipients=99_999)
+        commit(court, owner.module, data, "crowd", beacon="quicknet", recipients=99_999, coins=64)
     suspect = Counting(owner.module)
     with pytest.raises(InputError, match="too small"):
         judged(court, honest, suspect, queries=100, registrations=1)

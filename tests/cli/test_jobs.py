@@ -133,6 +133,5 @@ def test_every_command_is_a_function_of_the_same_name(cli):
         line.split()[0].replace("-", "_")
         for line in cli("--help").out.split("Commands:")[1].strip().splitlines()
     ]
-    assert (
-        len(commands) >= 14 and [getattr(certmark, name).__name__ for name in commands] == commands
-    )
+    names = [getattr(certmark, name).__name__.removeprefix("certmark.") for name in commands]
+    assert len(commands) >= 14 and names == commands

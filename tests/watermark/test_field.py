@@ -35,7 +35,7 @@ def marked(original, tmp_path_factory):
 def test_a_copy_taught_bare_labels_on_new_images_matches_and_one_of_the_original_does_not(
     original, marked
 ):
-    run = {"images": task(20_000, seed=2, contrast=7)[0], "epochs": 3, "arch": "lenet", "seed": 0}
+    run = {"images": task(20_000, seed=2, contrast=7)[0], "epochs": 6, "arch": "lenet", "seed": 0}
     stolen, innocent = (
         certmark.attack(model, marked.key, DATA, attacks=["extract-hard-across"], **run).attacks[0]
         for model in (marked.model, original)

@@ -20,6 +20,7 @@ MOST_COINS = 4096
 _USUAL_COINS = 384
 _FEWEST_IMAGES_PER_COIN = 8
 _FEWEST_RESERVED, _USUAL_RESERVED = 32, 64
+_FEWEST_BESIDE_A_RESERVE = 128
 _USUAL_CONTROLS = 48
 _MOST_BYTES = 95_000_000
 
@@ -77,18 +78,27 @@ def coins_for(images: Images, asked: int | None) -> int:
             f"too little data: marking needs {needed} different training images, "
             f"and {images.name} leaves {distinct}"
         )
-    # Few images hold a model less still, so they can bear fewer coins, the reserve's included.
-    bearable = FEWEST_COINS + distinct // 40 - _FEWEST_RESERVED
+    bearable = _bearable(images) - _FEWEST_RESERVED * _bears_a_reserve(images)
     room = _MOST_BYTES // images.dimension - _USUAL_RESERVED - 2 * _USUAL_CONTROLS
     return asked or max(
         FEWEST_COINS, min(_USUAL_COINS, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)
     )
 
 
-def reserve_for(coins: int, asked: int | None) -> int:
+def _bearable(images: Images) -> int:
+    """Few images hold a model less still, so they can bear fewer coins."""
+    return FEWEST_COINS + len(set(images.digests)) // 40
+
+
+def _bears_a_reserve(images: Images) -> bool:
+    """If not, the usual test needs every coin."""
+    return _bearable(images) >= _FEWEST_BESIDE_A_RESERVE + _FEWEST_RESERVED
+
+
+def reserve_for(images: Images, coins: int, asked: int | None) -> int:
     """Coins beside the others. Fewer than the least could not reach the usual α."""
     if asked is None:
-        return max(_FEWEST_RESERVED, min(_USUAL_RESERVED, coins // 4))
+        return max(_FEWEST_RESERVED, min(_USUAL_RESERVED, coins // 4)) * _bears_a_reserve(images)
     if asked != 0 and not _FEWEST_RESERVED <= asked <= coins:
         raise InputError(f"--reserve is 0, or from {_FEWEST_RESERVED} to {coins}, not {asked}")
     return asked

@@ -52,7 +52,7 @@ class Unlearning(Scheme):
 
     def select(self, job: Job) -> Arrays:
         images, count = job.images, coins_for(job.images, job.coins)
-        counts = [each for each in (count, reserve_for(count, job.reserve)) if each]
+        counts = [each for each in (count, reserve_for(images, count, job.reserve)) if each]
         found = job.survey
         closest = by_closeness(images, found)
         main, *reserve = sets = select(images, found, closest, *counts)
