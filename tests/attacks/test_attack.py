@@ -82,13 +82,13 @@ def test_the_command_resumes_and_tests_innocent_models(
     files = marked.key, data
     model = certmark.load_model(owner.code, weights=marked.out)
     with pytest.raises(KeyboardInterrupt):
-        certmark.attack(model, *files, attacks=["fine-tune", "flaky"], out="attacks.json")
-    monkeypatch.setitem(ATTACKS, "fine-tune", Row(lambda _: pytest.fail("ran twice")))
+        certmark.attack(model, *files, attacks=["bit-depth", "flaky"], out="attacks.json")
+    monkeypatch.setitem(ATTACKS, "bit-depth", Row(lambda _: pytest.fail("ran twice")))
     words = "attack", owner.code, "--weights", marked.out, "--key", marked.key, "--data", data
-    words += "--attacks", "Fine_Tune, flaky,none", "--innocent", own_file
+    words += "--attacks", "Bit_Depth, flaky,none", "--innocent", own_file
     result = cli(*words, "--json").json
-    tuned, failed, untouched = result["attacks"]
-    assert untouched["log10_p"] <= tuned["log10_p"] < -6 and tuned["accuracy"] > 0.9
+    coarse, failed, untouched = result["attacks"]
+    assert untouched["log10_p"] <= coarse["log10_p"] < -6 and coarse["accuracy"] > 0.9
     assert failed["accuracy"] is None and "diverged" in failed["note"] and ran == [333, 333]
     assert not result["innocent"][0]["match"] and "only 1,000 new images" in result["notes"][0]
     assert "survived" in cli(*words).out
