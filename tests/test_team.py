@@ -10,25 +10,46 @@ import pytest
 import certmark
 from certmark.smoothing.certificates import read_certificates
 
-# A black box that logs which rank it serves, and that can kill rank 1 in the middle of a run.
-# It is slow for the rank that is ahead, so that a late start on a busy machine changes little.
+# A black box that logs which rank it serves. The ranks wait for events, never for a set time,
+# so that the outcome does not depend on which of them the machine favours.
 BOX = """
 import os, signal, time
 from pathlib import Path
 
+def sent(rank):
+    log = Path(f"rank-{rank}.log")
+    return sum(map(int, log.read_text().split())) if log.exists() else 0
+
+def rows():
+    return Path("rows").read_text().count("\\n") - 1 if Path("rows").exists() else 0
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "the other rank was left without work"
+        time.sleep(0.01)
+
+def crash(rank):
+    if rank == 0:
+        wait_until(lambda: rows() < 10)  # or torchrun ends it
+    elif sent(1) > 5000:
+        wait_until(rows)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def keep_pace(rank, share):
+    if sent(rank) > share:
+        wait_until(lambda: sent(1 - rank) > share)
+
 def make():
-    sent = [0]
     def box(images):
-        sent[0] += len(images)
-        rank = os.environ.get("RANK")
-        if rank:
-            other = Path(f"rank-{1 - int(rank)}.log")
-            theirs = sum(map(int, other.read_text().split())) if other.exists() else 0
-            time.sleep(0.01 if sent[0] < theirs + 3000 else 1)
+        if "RANK" in os.environ:
+            rank = int(os.environ["RANK"])
             with open(f"rank-{rank}.log", "a") as log:
                 print(len(images), file=log)
-        if rank == "1" and os.environ.get("KILL") and sent[0] > 15_000:
-            os.kill(os.getpid(), signal.SIGKILL)
+            if "KILL" in os.environ:
+                crash(rank)
+            else:
+                keep_pace(rank, int(os.environ["SHARE"]))
         return images.flatten(1)[:, :4]
     return box
 """
@@ -82,8 +103,6 @@ def test_a_killed_rank_loses_and_repeats_no_image(data, tmp_path):
     logs = [tmp_path / f"rank-{rank}.log" for rank in range(2)]
     for log in logs:
         log.unlink()
-    resumed = torchrun(tmp_path, *command)
-    assert resumed.returncode == 0, resumed.stderr
     alone = certmark.certify(
         f"{tmp_path}/box.py:make",
         data,
@@ -92,11 +111,13 @@ def test_a_killed_rank_loses_and_repeats_no_image(data, tmp_path):
         limit=80,
         out=tmp_path / "alone",
     )
+    left, checks = alone.draws - sum(row.draws for row in kept), 2 * (100 + 80) + 8 * 80
+    resumed = torchrun(tmp_path, *command, SHARE=str(left // 5))
+    assert resumed.returncode == 0, resumed.stderr
     assert (tmp_path / "rows").read_text() == (tmp_path / "alone").read_text()
     assert json.loads(resumed.stdout)["draws"] == alone.draws
 
     sent = [sum(map(int, log.read_text().split())) for log in logs]
-    left, checks = alone.draws - sum(row.draws for row in kept), 2 * (100 + 80) + 8 * 80
     assert left <= sum(sent) <= left + checks and min(sent) > left / 5
 
 

@@ -138,10 +138,10 @@ def certify(
     paid = PaidVotes(path, tag) if path is not None and classifier.remote else None
     clean = paid.clean_labels(classifier, images) if paid else smoothed.classifier.labels(images)
 
-    def work(indices: Iterable[int]) -> Iterator[Certificate]:
+    def work(indices: Iterable[int], most_open: int | None) -> Iterator[Certificate]:
         rules = ((i, with_thresholds(proof.sample(_label(images, i)), zeta, iota)) for i in indices)
         jobs = ((index, _unchanged(images, index), rule) for index, rule in rules)
-        for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws, paid):
+        for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws, paid, most_open):
             radius, bound = proof.radius(verdict)
             yield Certificate(
                 index=index,

@@ -34,20 +34,24 @@ class _Tally:
     votes: Votes = field(default_factory=Votes)
 
 
-def sample_all(jobs: Iterable[Job], voter: Voter, secret: bytes) -> Iterator[tuple[int, Verdict]]:
-    """Each job's index and verdict, as it finishes."""
-    waiting = (_start(*job) for job in jobs)
+def sample_all(
+    jobs: Iterable[Job], voter: Voter, secret: bytes, most_open: int | None = None
+) -> Iterator[tuple[int, Verdict]]:
+    """Each job's index and verdict, as it finishes. At most `most_open` are under way at once."""
+    waiting, under_way = (_start(*job) for job in jobs), 0
     ready: deque[_Tally] = deque()
     running: deque[tuple[list[tuple[_Tally, Chunk]], Future[list[Votes]]]] = deque()
 
     def next_load() -> list[tuple[_Tally, Chunk]]:
         """Images under way come first, so that an interruption loses little."""
+        nonlocal under_way
         load, room = [], voter.room
         while room > 0:
             if not ready:
-                if (new := next(waiting, None)) is None:
+                if under_way == most_open or (new := next(waiting, None)) is None:
                     break
                 ready.append(new)
+                under_way += 1
             tally = ready[0]
             draws = min(voter.capacity, tally.wanted - tally.sent)
             if draws > room:
@@ -82,6 +86,7 @@ def sample_all(jobs: Iterable[Job], voter: Voter, secret: bytes) -> Iterator[tup
                 try:
                     tally.wanted += tally.sampling.send(tally.votes)
                 except StopIteration as done:
+                    under_way -= 1
                     yield tally.index, done.value
                 else:
                     tally.votes = Votes()

@@ -1,5 +1,6 @@
 """Splitting one run's images over the ranks of a team. Only the leader keeps the rows."""
 
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,13 +11,14 @@ from torch import distributed as dist
 from certmark.smoothing.certificates import Certificate
 from certmark.team import Team
 
-Work = Callable[[Iterable[int]], Iterator[Certificate]]
+Work = Callable[[Iterable[int], int | None], Iterator[Certificate]]
+"""Takes the indices to certify, and the most that it may have under way at once."""
 
 
 def share_out(indices: Sequence[int], work: Work, team: Team) -> Iterator[Certificate]:
     """Every rank takes the next index when it has room. The leader yields everyone's rows."""
     if team.store is None:
-        yield from work(indices)
+        yield from work(indices, None)
         return
     store = dist.PrefixStore(team.from_leader(secrets.token_hex), team.store)
     received = 0
@@ -32,7 +34,8 @@ def share_out(indices: Sequence[int], work: Work, team: Team) -> Iterator[Certif
             yield Certificate.model_validate_json(store.get(key))
             store.delete_key(key)
 
-    for row in work(claimed()):
+    # An image's first look is small, so one batch of them could hold every other rank's share.
+    for row in work(claimed(), math.ceil(len(indices) / (2 * team.size))):
         if team.leads:
             yield row
         else:

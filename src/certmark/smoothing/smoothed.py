@@ -151,12 +151,17 @@ class Smoothed:
         return tuple(map(tuple, table[:, :16].tolist()))
 
     def sample(
-        self, jobs: Iterable[Job], secret: bytes, most_draws: int, paid: PaidVotes | None = None
+        self,
+        jobs: Iterable[Job],
+        secret: bytes,
+        most_draws: int,
+        paid: PaidVotes | None = None,
+        most_open: int | None = None,
     ) -> Iterator[tuple[int, Verdict]]:
         if self.classifier.remote is not None:
             self._voter = RemoteVoter(self.classifier, self._sampler, self._shape, 0, paid)
         self._voter = self._voter or self._local_voter(most_draws)
-        for index, verdict in sample_all(jobs, self._voter, secret):
+        for index, verdict in sample_all(jobs, self._voter, secret, most_open):
             if not isinstance(self.classifier.backend, OnnxBackend):  # a graph cannot change
                 self._check(
                     slice(None, None, 3), "the model's answers changed during the run", paid
