@@ -72,7 +72,10 @@ def certificates_section(results: Sequence[Certification], data: DataLike | None
         if found and found.rows:
             section.exhibits.append(_gallery(name, run, found, classes))
         elif found and found.withheld:
-            run.notes += ("no training image is shown, since a watermark's probes are among them",)
+            run.notes += (
+                "no image is shown, since these may be training images, and a watermark's probes "
+                "are among those; certify a test or val split for samples",
+            )
         if not run.rows:
             run.notes += ("the certificate file was not found, so only a few radii are known",)
         section.details.append(Details(name, run, _facts(run), _outline(run)))
