@@ -71,9 +71,8 @@ def owner(user_model):
 @pytest.fixture(scope="session")
 def marked(owner, data, folder):
     model = certmark.load_model(owner.code, weights=owner.weights)
-    return certmark.mark(
-        model, data, key=folder / "owner.key", out=folder / "marked.safetensors", reserve=32, seed=0
-    )
+    files = {"key": folder / "owner.key", "out": folder / "marked.safetensors"}
+    return certmark.mark(model, data, **files, coins=89, reserve=32, seed=0)
 
 
 @pytest.fixture(scope="session")

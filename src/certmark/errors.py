@@ -18,10 +18,12 @@ class RunError(CertmarkError, RuntimeError):
 
 
 class BudgetSpent(RunError):
-    """Its one argument is the budget."""
+    """Its arguments are the budget and, if it is known, what could not be paid for."""
 
     def __str__(self) -> str:
-        return f"the budget of {self.args[0]:,} queries is spent; raise --queries to go on"
+        budget, *unpaid = self.args
+        state = f"has no room for {unpaid[0]}" if unpaid else "is spent"
+        return f"the budget of {budget:,} queries {state}; raise --queries to go on"
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

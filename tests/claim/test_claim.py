@@ -128,6 +128,23 @@ def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, 
     assert open_key(honest.key).secret.hex() not in honest.claim.read_text()
 
 
+def test_two_trusted_sources_share_alpha(court, honest):
+    one = judged(court, honest, honest.marked.model, registrations=1)
+    two = judged(court, honest, honest.marked.model, registrations=1, beacon="quicknet")
+    assert two.registrations == 2
+    assert two.verdict.log10_p == pytest.approx(one.verdict.log10_p + np.log10(2))
+
+
+def test_a_reserve_is_shown_only_if_it_can_reach_its_share_from_scores(court, honest):
+    """32 coins give 2^-32, which is shared by 2 statistics, 2 tests and 3 slots."""
+    most = int(1e-6 * 2**32 / 12)
+    kept, dropped = (
+        judged(court, honest, honest.marked.model, registrations=each).verdict.queries
+        for each in (most, most + 1)
+    )
+    assert kept - dropped == 32 + len(open_key(honest.key).arrays["reserve_controls"])
+
+
 def test_the_threshold_allows_for_registrations_and_committed_slots(court, honest):
     once = judged(court, honest, honest.marked.model, registrations=1).verdict
     usual = judged(court, honest, honest.marked.model)
@@ -138,7 +155,7 @@ def test_the_threshold_allows_for_registrations_and_committed_slots(court, hones
     assert usual.verdict.log10_p == pytest.approx(once.log10_p + 6 - np.log10(2))
     plain = certmark.verify(honest.marked.model, honest.key)  # two slots, and one look
     assert once.slots == 3 and once.log10_p == pytest.approx(plain.log10_p + np.log10(3))
-    assert not judged(court, honest, honest.marked.model, registrations=10**40).upheld
+    assert not judged(court, honest, honest.marked.model, registrations=6 * 10**12).upheld
 
 
 def test_a_changed_probe_or_secret_fails_before_any_query(court, honest):
@@ -194,6 +211,8 @@ def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data,
         judged(court, honest, suspect, queries=100, registrations=1)
     with pytest.raises(InputError, match="too small"):  # 48 coins would fit, and could not suffice
         judged(court, honest, suspect, queries=100, registrations=10**9)
+    with pytest.raises(InputError, match="need 155 coins, and the mark has 64"):
+        judged(court, honest, suspect, registrations=10**40)
     assert suspect.sent == 0
 
 
@@ -359,8 +378,9 @@ def test_a_beacon_gives_the_coins_only_from_its_named_later_round(
     with on_loopback(lambda path, _: beacon.pulse(int(path[8:])).read_bytes()) as url:
         claim.complete(files.claim, url, **run)
     result = judged(court, files, victim, beacon=beacon.info)
-    assert all(check.passed for check in result.checks) and result.registrations == 10**9
-    for nonces, allowed in (1, 10**9), (10**12, 10**12):
+    # With a judge trusted too, the owner could try either source, so each has half of α.
+    assert all(check.passed for check in result.checks) and result.registrations == 2 * 10**9
+    for nonces, allowed in (1, 2 * 10**9), (10**12, 2 * 10**12):
         both = judged(court, files, victim, beacon=beacon.info, registrations=nonces)
         assert both.registrations == allowed
     alone = judged(court, files, victim, beacon=beacon.info, judge=None, registrations=5)

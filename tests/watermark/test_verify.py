@@ -13,8 +13,10 @@ from torch.nn import functional
 
 import certmark
 from certmark import InputError, RunError
+from certmark.data.framing import Framing
 from certmark.watermark.alignment import Sighting, align, unmoved
 from certmark.watermark.key_file import open_key
+from certmark.watermark.probes import coins_for
 
 ORDER = [2, 0, 3, 1]
 
@@ -169,6 +171,21 @@ def test_a_broken_test_resumes_from_its_ledger(owner, marked, tmp_path):
     assert any("72 answers came from the ledger" in note for note in resumed.notes)
 
 
+def test_a_ledger_is_not_checked_for_a_test_that_cannot_be_paid_for(stolen, marked, tmp_path):
+    def verify(queries):
+        model = certmark.load_model(suspect, name="api")
+        return certmark.verify(model, marked.key, queries=queries, ledger=tmp_path / "ledger")
+
+    suspect = Counting(stolen)
+    first = verify(150)
+    with pytest.raises(InputError, match="too small"):
+        verify(60)
+    with pytest.raises(RunError, match=r"no room for the \d+ that check"):
+        verify(first.queries + 64)
+    assert suspect.sent == first.queries
+    assert verify(first.queries + 80).log10_p == first.log10_p
+
+
 def test_old_answers_do_not_accuse_a_service_that_has_changed_its_model(
     stolen, owner, marked, tmp_path
 ):
@@ -178,7 +195,7 @@ def test_old_answers_do_not_accuse_a_service_that_has_changed_its_model(
     # Among so many easy decoys, the ledger's first answers tell no two good models apart.
     run = {"ledger": tmp_path / "ledger", "decoys": task(4000, seed=7, contrast=90)[0]}
     assert certmark.verify(service(stolen), marked.key, decoys_per_probe=30, **run).match
-    with pytest.raises(InputError, match="no longer answers"):
+    with pytest.raises(InputError, match=f"no longer answers .*{tmp_path.name}"):
         certmark.verify(service(owner.module), marked.key, ledger=run["ledger"])
 
 
@@ -187,6 +204,28 @@ def test_the_owners_images_as_decoys_do_not_show_the_reserve(stolen, marked, dat
     assert certmark.verify(suspect, marked.key, decoys=data, decoys_per_probe=8).decoys > 700
     reserve = {each.tobytes() for each in open_key(marked.key).arrays["reserve_images"]}
     assert reserve and not reserve & set(suspect.seen)
+
+
+def test_decoys_are_framed_as_the_probes_were(owner, tmp_path):
+    def large(count, seed):
+        images, labels = task(count, seed=seed)
+        return np.pad(images, ((0, 0), (2, 2), (2, 2)), "edge"), labels
+
+    model = certmark.load_model(owner.module, input_shape=(1, 12, 12))
+    model = replace(model, spec=model.spec.updated({"framing": Framing(crop=0.75)}), resize=True)
+    data, key = {"train": large(1000, 0), "test": large(500, 1)}, tmp_path / "key"
+    certmark.mark(model, data, key=key, coins=64, reserve=32, max_loss=0.1, seed=0)
+    suspect = Watching(owner.module)
+    decoys = certmark.verify(suspect, key, decoys=data, decoys_per_probe=20).decoys
+    arrays = open_key(key).arrays
+    own = {image.tobytes() for each in arrays.values() if each.ndim == 4 for image in each}
+    assert decoys == 1000 - len(own)
+    assert not {each.tobytes() for each in arrays["reserve_images"]} & set(suspect.seen)
+
+
+@pytest.mark.parametrize(("count", "reserve", "coins"), [(2000, None, 114), (2000, 40, 74)])
+def test_a_reserve_counts_among_the_coins_that_the_data_bears(count, reserve, coins):
+    assert coins_for(certmark.load_data(task(count)), None, reserve) == coins
 
 
 def test_each_copy_is_traced_to_its_holder(owner, data, tmp_path, cli):

@@ -9,19 +9,12 @@ from cryptography import x509
 from certmark.claim.beacon import Beacon, beacon_randomness, open_beacon
 from certmark.claim.record import Broken, Claim, secret_hash
 from certmark.claim.signing import check_signature, nonce_randomness, read_public
+from certmark.claim.thresholds import usual_registrations
 from certmark.claim.timestamps import read_authorities, trusted_stamp
 from certmark.errors import InputError
 from certmark.files import PathLike
 from certmark.watermark.key import Key, Registration
 from certmark.watermark.schemes.unlearning import Unlearning
-
-# A judge answers each request in person. An authority stamps some 30 requests a second for a year
-# before it has stamped a billion.
-_USUAL_NONCES, _USUAL_STAMPS = 10**6, 10**9
-
-
-def usual_registrations(*, by_beacon: bool) -> int:
-    return _USUAL_STAMPS if by_beacon else _USUAL_NONCES
 
 
 @dataclass(frozen=True)
@@ -48,10 +41,12 @@ class Trust:
 
     def allowance(self, *, by_beacon: bool) -> int:
         usual = usual_registrations(by_beacon=by_beacon)
-        # A count of a judge's nonces must not pass to a beacon, where tries are almost free.
-        if by_beacon and self.judge is not None:
-            return max(usual, self.registrations or 0)
-        return self.registrations or usual
+        tries = self.registrations or usual
+        if self.judge is None or self.beacon is None:
+            return tries
+        # The owner can try both sources, so each has half of α. And a count of a judge's nonces
+        # must not pass to a beacon, where tries are almost free.
+        return 2 * (max(usual, tries) if by_beacon else tries)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ class Party:
     claim: PathLike
     key: PathLike | Key
     original: ModelLike
-    """The unmarked model that the claim committed to: a file, or a module that you built."""
+    """The unmarked model that the claim committed to: the path of the party's file, or a module
+    that you built. Of a module or a loaded model only the tensors are checked, so never load it
+    from the party's code or configuration."""
     passphrase: str | None = field(default=None, repr=False)
 
 

@@ -1,16 +1,17 @@
 """`claim judge`: check the chain, derive the coins again, and query the suspect."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.record import Claim
 from certmark.claim.signing import read_public
+from certmark.claim.thresholds import fewest_coins, needed_log10_p
 from certmark.data.loading import DataLike
-from certmark.errors import require_error_rate
+from certmark.errors import InputError, require_error_rate
 from certmark.files import PathLike
 from certmark.models.loading import ModelLike
+from certmark.watermark.field import Field
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
 from certmark.watermark.probes import RESERVE
@@ -74,11 +75,24 @@ def judge(
     chain = follow(held, open_key(key, passphrase), trust, signer)
     if chain.key is None:
         return conclude(held, chain, None)
+    _require_enough_coins(chain.key, held.terms.slots, chain.registrations, alpha)
     suspect = open_suspect(model, device, held.terms.labels_only, queries)
     add_decoys(suspect, chain.key, decoys, decoys_per_probe)
     with keeping_answers(suspect, chain.key, ledger, "judge"):
         verdict = committed_test(held, chain, suspect, alpha, probes_within(queries, suspect))
     return conclude(held, chain, verdict)
+
+
+def _require_enough_coins(key: Key, slots: int, registrations: int, alpha: float) -> None:
+    """Or the probes would be shown for nothing, and a copy be reported as no evidence."""
+    field = Field.among(key.arrays)
+    coins = len(key.arrays["own"]) + (field.coins if field else 0)
+    fewest = fewest_coins(needed_log10_p(alpha, slots, registrations, tests=1))
+    if coins < fewest:
+        raise InputError(
+            f"no suspect could be accused: this --alpha and --registrations need {fewest} coins, "
+            f"and the mark has {coins}"
+        )
 
 
 def committed_test(
@@ -87,12 +101,17 @@ def committed_test(
     """The reserve goes first, before an endpoint can recognise a probe that it has seen."""
     key, method = chain.key, Unlearning()
     assert key is not None
-    # With fewer coins, a test would show its probes and could never reach its half of α.
-    fewest = math.ceil(math.log2(2 * claim.terms.slots * chain.registrations) - math.log2(alpha))
+
+    def fewest(tests: int) -> int:
+        """With fewer coins, a test would show its probes and could never reach its share of α."""
+        needed = needed_log10_p(alpha, claim.terms.slots, chain.registrations, tests)
+        return fewest_coins(needed, scores=not claim.terms.labels_only)
+
     coins, controls = (len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
-    reserved = coins + controls if coins >= fewest else 0
+    reserved = coins + controls if coins >= fewest(2) else 0
     others = None if probes is None else probes - reserved
-    plans = [Plan(reserve=True)] * bool(reserved) + [Plan(probes=others, fewest_coins=fewest)]
+    plans = [Plan(reserve=True)] * bool(reserved)
+    plans.append(Plan(probes=others, fewest_coins=fewest(len(plans) + 1)))
     found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, chain.registrations)
     return describe(found, method, key, suspect, alpha)
 

@@ -1,6 +1,5 @@
 """The steps before marking: commit, have it timestamped, and take in the later randomness."""
 
-import math
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -16,7 +15,6 @@ from certmark.claim.beacon import (
     named_round,
     open_beacon,
 )
-from certmark.claim.chain import usual_registrations
 from certmark.claim.fetching import exchange
 from certmark.claim.record import (
     Claim,
@@ -35,6 +33,7 @@ from certmark.claim.signing import (
     read_private,
     read_public,
 )
+from certmark.claim.thresholds import fewest_coins, needed_log10_p, usual_registrations
 from certmark.claim.timestamps import (
     QUERY_TYPE,
     read_authorities,
@@ -159,9 +158,9 @@ def commit(
 
 
 def _needed_evidence(key: Key, slots: int, *, by_beacon: bool) -> float:
-    """From the test of all probes but the reserve, which has half of the usual α."""
-    needed = math.log10(1e-6 / 2 / slots / usual_registrations(by_beacon=by_beacon))
-    fewest = math.ceil(-needed / math.log10(2)) + _SPARE_COINS
+    """From the test of all probes but the reserve, even if it gets only half of the usual α."""
+    needed = needed_log10_p(1e-6, slots, usual_registrations(by_beacon=by_beacon), tests=2)
+    fewest = fewest_coins(needed) + _SPARE_COINS
     if len(key.arrays["own"]) < fewest:
         raise InputError(f"a judge could not uphold so small a mark; give --coins {fewest} or more")
     return needed

@@ -86,7 +86,9 @@ Encrypt = Annotated[
     Option("--encrypt", help="Encrypt the key. Type a passphrase, or set CERTMARK_PASSPHRASE."),
 ]
 Coins = Annotated[int | None, _text("N", "Single coins. More cost more. Default: up to 384.")]
-Reserve = Annotated[int | None, _text("N", "More coins, for a final check. Default: up to 64.")]
+Reserve = Annotated[
+    int | None, _text("N", "More coins, for a final check. Default: up to 64; none on little data.")
+]
 ValData = Annotated[Path | None, _text("DATA", "Labelled images to tune on.")]
 LabelsOnly = Annotated[bool, Option("--labels-only", help="Ignore the suspect's scores.")]
 Decoys = Annotated[

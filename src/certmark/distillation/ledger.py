@@ -53,8 +53,8 @@ class Ledger:
     A *plan* is one way of choosing images. Its budget covers all the runs that work on it.
     """
 
-    def __init__(self, database: sqlite3.Connection, box: Classifier) -> None:
-        self._database, self._box = database, box
+    def __init__(self, database: sqlite3.Connection, box: Classifier, path: Path | None) -> None:
+        self._database, self._box, self._path = database, box, path
         identity = box.identity or "unknown"
         self._write(
             "INSERT OR IGNORE INTO boxes (identity, secret) VALUES (?, ?)",
@@ -140,12 +140,15 @@ class Ledger:
         witnesses = set(map(image_digest, self._witnesses))
         named = ((image_digest(image), image) for block in telling for image in block)
         known = (image for name, image in named if name not in witnesses and self._find(name))
-        for group in filter(None, (self._witnesses, list(islice(known, _TELLING)))):
+        groups = self._witnesses, list(islice(known, _TELLING))
+        if (cost := sum(map(len, groups))) > self.left - self.reserve:
+            raise BudgetSpent(self.budget, f"the {cost} that check the ledger's answers")
+        for group in filter(None, groups):
             now = self._send(np.stack(group))
             if not _alike(self._as_answers([self._find(image_digest(e)) for e in group]), now):
                 raise InputError(
-                    "the black box no longer answers as it did when the ledger was filled; "
-                    "give another --ledger (nothing was removed from this one)"
+                    f"the black box no longer answers as it did when {self._path} was filled; "
+                    "give another --ledger, or delete that one (nothing was removed from it)"
                 )
         self.unchecked = False
 
@@ -297,7 +300,7 @@ def open_ledger(path: Path | None, box: Classifier) -> Iterator[Ledger]:
                 database.executescript(_SCHEMA)
             with reading(path or Path(), "a query ledger"):
                 _check_format(database, path)
-                ledger = Ledger(database, box)
+                ledger = Ledger(database, box, path)
             yield ledger
     except InputError:
         # The model never worked at all. If it is a named function, it may still have charged.

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
+from certmark.data.framing import Framing
 from certmark.data.images import Images, Indices, to_levels
 from certmark.errors import InputError
 from certmark.models.accuracy import check_labels
@@ -57,6 +59,21 @@ class Probes:
         )
 
 
+def framing_arrays(framing: Framing | None) -> dict[str, NDArray[Any]]:
+    if framing is None:
+        return {}
+    return {"framing": np.frombuffer(framing.model_dump_json().encode(), np.uint8)}
+
+
+def framing_among(arrays: Mapping[str, NDArray[Any]]) -> Framing | None:
+    if "framing" not in arrays:
+        return None
+    try:
+        return Framing.model_validate_json(arrays["framing"].tobytes())
+    except ValidationError:
+        raise InputError("the key's framing of pictures cannot be read") from None
+
+
 @dataclass(frozen=True)
 class Survey:
     """What the unmarked model makes of each training image."""
@@ -67,7 +84,7 @@ class Survey:
     classes: int
 
 
-def coins_for(images: Images, asked: int | None) -> int:
+def coins_for(images: Images, asked: int | None, reserve: int | None) -> int:
     """The coins asked for, or else the usual number as far as the data and the key have room."""
     if asked is not None and not FEWEST_COINS <= asked <= MOST_COINS:
         raise InputError(f"--coins is from {FEWEST_COINS} to {MOST_COINS}, not {asked}")
@@ -78,7 +95,8 @@ def coins_for(images: Images, asked: int | None) -> int:
             f"too little data: marking needs {needed} different training images, "
             f"and {images.name} leaves {distinct}"
         )
-    bearable = _bearable(images) - _FEWEST_RESERVED * _bears_a_reserve(images)
+    reserved = _FEWEST_RESERVED * _bears_a_reserve(images) if reserve is None else reserve
+    bearable = _bearable(images) - reserved
     room = _MOST_BYTES // images.dimension - _USUAL_RESERVED - 2 * _USUAL_CONTROLS
     return asked or max(
         FEWEST_COINS, min(_USUAL_COINS, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)

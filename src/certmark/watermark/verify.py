@@ -8,12 +8,13 @@ from typing import Literal
 
 import numpy as np
 
-from certmark.data.images import to_levels
+from certmark.data.images import Batch, to_levels
 from certmark.data.loading import FOR_TRAINING, DataLike, open_data
 from certmark.data.request import Request
 from certmark.distillation.ledger import open_ledger
 from certmark.errors import InputError, require_at_least, require_error_rate
 from certmark.files import PathLike, cache_folder, check_output
+from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.randomness import digest
@@ -21,7 +22,7 @@ from certmark.stats.signs import Spread
 from certmark.watermark.alignment import ClassMap, checked_mapping
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
-from certmark.watermark.probes import RESERVE
+from certmark.watermark.probes import RESERVE, framing_among
 from certmark.watermark.scheme import Plan, Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.suspect import Decoys, Suspect
@@ -129,7 +130,9 @@ def add_decoys(suspect: Suspect, key: Key, decoys: DataLike | None, per_probe: i
     if "images" not in key.arrays:
         raise InputError(f"the scheme {key.scheme} cannot use decoys")
     _, channels, height, width = key.arrays["images"].shape
-    request = Request((channels, height, width), resize=True, labels=False)
+    # Framed as the probes were, or they would stand out, and the key's own not be recognised.
+    framing = framing_among(key.arrays)
+    request = Request((channels, height, width), resize=True, labels=False, framing=framing)
     images = open_data(decoys, request).load(None, FOR_TRAINING)
     # The owner's training images are the natural decoys, and the reserve is among them.
     own = {image.tobytes() for each in key.arrays.values() if each.ndim == 4 for image in each}
@@ -158,12 +161,16 @@ def keeping_answers(
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
     with open_ledger(path, model) as opened:
         opened.follow(model.meter.budget or 2**62, test, key.id)
-        # Or an old ledger could give a verdict on a model that is gone.
-        singles = (
-            key.arrays[each] for each in ("images", f"{RESERVE}images") if each in key.arrays
-        )
-        opened.check(block for each in singles for block in suspect.fitted(each).blocks())
-        suspect.buy = opened.ask
+        names = "images", f"{RESERVE}images"
+        singles = [key.arrays[each] for each in names if each in key.arrays]
+
+        def buy(images: Batch) -> Answers:
+            # Or an old ledger could give a verdict on a model that is gone. It waits until now, so
+            # that a test which is refused costs nothing.
+            opened.check(block for each in singles for block in suspect.fitted(each).blocks())
+            return opened.ask(images)
+
+        suspect.buy = buy
         yield
         suspect.reused = opened.reused
     if ledger is None:

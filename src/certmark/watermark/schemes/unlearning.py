@@ -26,6 +26,7 @@ from certmark.watermark.probes import (
     Probes,
     by_closeness,
     coins_for,
+    framing_arrays,
     reserve_for,
     room_left,
     select,
@@ -51,12 +52,13 @@ class Unlearning(Scheme):
     traces = True
 
     def select(self, job: Job) -> Arrays:
-        images, count = job.images, coins_for(job.images, job.coins)
+        images, count = job.images, coins_for(job.images, job.coins, job.reserve)
         counts = [each for each in (count, reserve_for(images, count, job.reserve)) if each]
         found = job.survey
         closest = by_closeness(images, found)
         main, *reserve = sets = select(images, found, closest, *counts)
         arrays = main.arrays() | (reserve[0].arrays(RESERVE) if reserve else {})
+        arrays |= framing_arrays(job.model.spec.framing)
         if names := job.model.spec.class_names or images.class_names:
             arrays["class_names"] = np.frombuffer(json.dumps(names).encode(), np.uint8)
         room = room_left(images, sum(len(each.own) + len(each.controls) for each in sets))
