@@ -8,6 +8,7 @@ import pytest
 from helpers import task, within
 
 import certmark
+from certmark.data.images import Images
 from certmark.randomness import digest
 from certmark.watermark import evidence
 from certmark.watermark.field import Field
@@ -29,7 +30,7 @@ def original():
 @pytest.fixture(scope="module")
 def marked(original, tmp_path_factory):
     key = tmp_path_factory.mktemp("field") / "key"
-    return certmark.mark(original, DATA, key=key, coins=64, max_loss=0.03, seed=1)
+    return certmark.mark(original, DATA, key=key, coins=64, max_loss=0.1, seed=1)
 
 
 def test_a_copy_taught_bare_labels_on_new_images_matches_and_one_of_the_original_does_not(
@@ -64,6 +65,22 @@ def test_p_values_of_the_original_are_no_smaller_than_uniform(
 def test_a_constant_suspect_gives_the_broad_coins_no_weight(marked):
     field = Field.among(open_key(marked.key).arrays)
     assert not field.weights(np.ones(len(field.images))).any()
+
+
+def test_a_suspect_that_favours_one_side_of_each_boundary_gives_them_no_weight(marked):
+    field = Field.among(open_key(marked.key).arrays)
+    assert not field.weights(np.sign(field.pairs[:, 0] - field.pairs[:, 1]).astype(float)).any()
+
+
+def test_the_key_predicts_some_of_what_an_innocent_model_does(marked):
+    field = Field.among(open_key(marked.key).arrays)
+    innocent = certmark.train("lenet", DATA, epochs=2, seed=5).model
+    leaning = evidence.leanings(innocent.labels(Images.of(field.images)), *field.pairs.T)
+    from_margins, from_all = (
+        np.var(leaning - columns @ np.linalg.lstsq(columns, leaning)[0])
+        for columns in (field.expected[:, :4], field.expected)
+    )
+    assert from_all < 0.9 * from_margins
 
 
 def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from certmark.data.images import Images, Indices, to_levels
-from certmark.devices import seeded
 from certmark.randomness import derive_seed
 from certmark.training.augment import shifted
 from certmark.training.trainable import Trainable
+from certmark.watermark.expectation import NEIGHBOURS, common_pairs, lead, leads_of_copies
 
 FEWEST_PROBES = 1000
 _MOST_PROBES = 5000
@@ -157,8 +157,13 @@ def lay_out(
 
     probes = torch.from_numpy(np.sort(closeness.argsort()[:count].numpy()))
     close, pairs = closeness[probes], best.indices[probes]
-    lead = _reference_leads(images, answers, traits[probes, :low], pairs, random)
-    expected = torch.stack([close**power for power in range(4)] + [lead, lead * close], 1)
+    asked = near.subset(probes.numpy()).cached()
+    copied = list(leads_of_copies(images, answers, asked, pairs, random))
+    moved = [lead(observe_all(network, asked, each)[0], pairs) for each in NEIGHBOURS]
+    powers = [close**power for power in range(4)]
+    expected = torch.column_stack(
+        [*powers, *copied, *(each * close for each in copied), *moved, common_pairs(pairs)]
+    )
     shuffled = torch.randperm(count, generator=random)  # so that their order tells nothing
     return Field(
         images=to_levels(near.batch(probes[shuffled].numpy())),
@@ -199,28 +204,6 @@ def _patterns(design: Tensor, share: Tensor, coins: int, random: torch.Generator
     mixing = torch.linalg.qr(torch.randn(len(values), len(values), generator=random))[0]
     basis: Tensor = vectors / (values + values.mean() / 2).sqrt() @ mixing
     return basis / (share @ (design @ basis).square().sum(1)).sqrt()
-
-
-def _reference_leads(
-    images: Images, answers: Indices, probes: Tensor, pairs: Tensor, random: torch.Generator
-) -> Tensor:
-    """How a small copy of the unmarked model leans. Where it errs, other copies tend to as well."""
-    rows = torch.randperm(len(images), generator=random)[:20_000].sort().values
-    sample = images.subset(rows.numpy())
-    inputs = torch.cat([_low_band(torch.from_numpy(block)) for block in sample.blocks()])
-    labels = torch.from_numpy(answers[rows.numpy()])
-    mean = inputs.mean(0)
-    with seeded(0), torch.enable_grad():
-        hidden = nn.Linear(len(mean), 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
-        copy = nn.Sequential(*hidden, nn.Linear(128, 1 + int(max(labels.max(), pairs.max()))))
-        optimizer, steps = torch.optim.AdamW(copy.parameters(), fused=True), len(rows) // 10
-        for step, batch in enumerate(torch.randint(len(rows), (steps, 128))):
-            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
-            optimizer.zero_grad()
-            functional.cross_entropy(copy(inputs[batch] - mean), labels[batch]).backward()
-            optimizer.step()
-    scores: Tensor = copy(probes - mean).detach().gather(1, pairs)
-    return ((scores[:, 0] - scores[:, 1]) / 2).tanh()
 
 
 def amplitude_for(network: Trainable, field: Field, images: Images, loss: float) -> float:
