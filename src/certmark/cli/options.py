@@ -85,7 +85,7 @@ Encrypt = Annotated[
     bool,
     Option("--encrypt", help="Encrypt the key. Type a passphrase, or set CERTMARK_PASSPHRASE."),
 ]
-Coins = Annotated[int | None, _text("N", "Single coins. More cost more. Default: up to 384.")]
+Coins = Annotated[int | None, _text("N", "Single coins. More cost more. Default: up to 768.")]
 Reserve = Annotated[
     int | None, _text("N", "More coins, for a final check. Default: up to 64; none on little data.")
 ]

@@ -19,7 +19,8 @@ from certmark.randomness import derive_seed
 RESERVE = "reserve_"
 FEWEST_COINS = 64
 MOST_COINS = 4096
-_USUAL_COINS = 384
+# Larger images have fewer, since their steps are slow and the broad coins need room in the key.
+_USUAL_COINS, _USUAL_LARGE_COINS, _SMALL_IMAGE = 768, 384, 3 * 64 * 64
 _FEWEST_IMAGES_PER_COIN = 8
 _FEWEST_RESERVED, _USUAL_RESERVED = 32, 64
 _FEWEST_BESIDE_A_RESERVE = 128
@@ -98,8 +99,9 @@ def coins_for(images: Images, asked: int | None, reserve: int | None) -> int:
     reserved = _FEWEST_RESERVED * _bears_a_reserve(images) if reserve is None else reserve
     bearable = _bearable(images) - reserved
     room = _MOST_BYTES // images.dimension - _USUAL_RESERVED - 2 * _USUAL_CONTROLS
+    usual = _USUAL_COINS if images.dimension <= _SMALL_IMAGE else _USUAL_LARGE_COINS
     return asked or max(
-        FEWEST_COINS, min(_USUAL_COINS, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)
+        FEWEST_COINS, min(usual, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)
     )
 
 
