@@ -149,15 +149,17 @@ def test_training_images_are_never_shown_since_probes_are_among_them(page, own_f
     options = {"noise": "gaussian:0.25", "limit": 8, "draws": 300, "seed": 0}
     result = certmark.certify(own_file, data, split="train", out="rows.jsonl", **options)
     unsplit, unrecorded = task(1000), task(50, seed=7)
+    lone = {"val": unrecorded}
     certmark.certify(own_file, unsplit, out="unsplit.jsonl", **options)
     for shown in (
         page("rows.jsonl", data=data),
         page(certmark.certify(own_file, unsplit, **options), data=unsplit),
         page("unsplit.jsonl", data=unsplit),
         page(certmark.certify(own_file, unrecorded, **options), data=unrecorded),
+        page(certmark.certify(own_file, lone, **options), data=lone),
     ):
         assert not shown.pictures("png") and "these may be training images" in shown.text
-    for data_shown in {"val": unrecorded}, unrecorded[0]:
+    for data_shown in {"train": unsplit, "val": unrecorded}, unrecorded[0]:
         run = certmark.certify(own_file, data_shown, **options)
         assert page(run, data=data_shown).pictures("png")
     with pytest.raises(certmark.InputError, match="does not hold the images"):

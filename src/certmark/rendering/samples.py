@@ -42,16 +42,16 @@ def find_samples(run: Certification, data: DataLike) -> Found | None:
         if positions.min() < 0 or positions.max() >= len(images):
             continue
         if [each.hex() for each in images.subset(positions).digests] == [r.image for r in checked]:
-            withheld = _may_hold_probes(images, run)
+            withheld = _may_hold_probes(images, run, alone=len(source.splits) == 1)
             return Found(images, () if withheld else rows, withheld)
     return None
 
 
-def _may_hold_probes(images: Images, run: Certification) -> bool:
-    """A key's probes are training images, and `mark` trains on labelled data with no splits too."""
+def _may_hold_probes(images: Images, run: Certification, *, alone: bool) -> bool:
+    """A key's probes are training images, and `mark` trains on a lone split of any name."""
     if images.split == "train" or any("training images" in note for note in run.notes):
         return True
-    return images.labels is not None and images.split not in ("test", "val")
+    return images.labels is not None and (alone or images.split not in ("test", "val"))
 
 
 def pictures(images: Images, row: Certificate, norm: float) -> tuple[bytes, bytes]:

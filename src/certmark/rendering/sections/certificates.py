@@ -74,7 +74,7 @@ def certificates_section(results: Sequence[Certification], data: DataLike | None
         elif found and found.withheld:
             run.notes += (
                 "no image is shown, since these may be training images, and a watermark's probes "
-                "are among those; certify a test or val split for samples",
+                "are among those; for samples, give data with both a train and a test split",
             )
         if not run.rows:
             run.notes += ("the certificate file was not found, so only a few radii are known",)
