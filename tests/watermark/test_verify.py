@@ -223,7 +223,9 @@ def test_decoys_are_framed_as_the_probes_were(owner, tmp_path):
     assert not {each.tobytes() for each in arrays["reserve_images"]} & set(suspect.seen)
 
 
-@pytest.mark.parametrize(("count", "reserve", "coins"), [(2000, None, 114), (2000, 40, 74)])
+@pytest.mark.parametrize(
+    ("count", "reserve", "coins"), [(2000, None, 114), (2000, 40, 74), (2000, 100, 100)]
+)
 def test_a_reserve_counts_among_the_coins_that_the_data_bears(count, reserve, coins):
     assert coins_for(certmark.load_data(task(count)), None, reserve) == coins
 

@@ -97,7 +97,7 @@ def coins_for(images: Images, asked: int | None, reserve: int | None) -> int:
             f"and {images.name} leaves {distinct}"
         )
     reserved = _FEWEST_RESERVED * _bears_a_reserve(images) if reserve is None else reserve
-    bearable = _bearable(images) - reserved
+    bearable = max(_bearable(images) - reserved, reserved)  # no reserve outnumbers the others
     room = _MOST_BYTES // images.dimension - _USUAL_RESERVED - 2 * _USUAL_CONTROLS
     usual = _USUAL_COINS if images.dimension <= _SMALL_IMAGE else _USUAL_LARGE_COINS
     return asked or max(
