@@ -36,7 +36,7 @@ def test_a_claim_is_still_upheld(samples):
         authority=samples / "roots.pem",
         judge=samples / "judge.pub",
     )
-    assert result.upheld and result.verdict.log10_p == pytest.approx(-12.49, abs=0.01)
+    assert result.upheld and result.verdict.log10_p == pytest.approx(-12.19, abs=0.01)
     nonce = samples / "owner.nonce"
     assert certmark.claim.complete(
         samples / "owner.claim", nonce, key=samples / "owner.key"

@@ -128,16 +128,18 @@ def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, 
     assert open_key(honest.key).secret.hex() not in honest.claim.read_text()
 
 
-def test_two_trusted_sources_share_alpha(court, honest):
+def test_a_source_has_half_of_alpha_whether_or_not_the_other_is_named(court, honest):
     one = judged(court, honest, honest.marked.model, registrations=1)
     two = judged(court, honest, honest.marked.model, registrations=1, beacon="quicknet")
-    assert two.registrations == 2
-    assert two.verdict.log10_p == pytest.approx(one.verdict.log10_p + np.log10(2))
+    assert one.registrations == two.registrations == 1
+    assert one.verdict.log10_p == two.verdict.log10_p
+    plain = certmark.verify(honest.marked.model, honest.key)  # two slots, and one look
+    assert one.verdict.log10_p == pytest.approx(plain.log10_p + np.log10(3 * 2))
 
 
 def test_a_reserve_is_shown_only_if_it_can_reach_its_share_from_scores(court, honest):
-    """32 coins give 2^-32, which is shared by 2 statistics, 2 tests and 3 slots."""
-    most = int(1e-6 * 2**32 / 12)
+    """32 coins give 2^-32, which is shared by 2 statistics, 2 tests, 2 sources and 3 slots."""
+    most = int(1e-6 * 2**32 / 24)
     kept, dropped = (
         judged(court, honest, honest.marked.model, registrations=each).verdict.queries
         for each in (most, most + 1)
@@ -153,9 +155,12 @@ def test_the_threshold_allows_for_registrations_and_committed_slots(court, hones
     # 32 reserve coins cannot bear a million registrations, so they are not shown, and take no α.
     assert usual.verdict.queries < once.queries
     assert usual.verdict.log10_p == pytest.approx(once.log10_p + 6 - np.log10(2))
-    plain = certmark.verify(honest.marked.model, honest.key)  # two slots, and one look
-    assert once.slots == 3 and once.log10_p == pytest.approx(plain.log10_p + np.log10(3))
-    assert not judged(court, honest, honest.marked.model, registrations=6 * 10**12).upheld
+    assert once.slots == 3
+    # 64 coins give 2^-64, which is shared by 2 statistics, 2 sources and 3 slots.
+    most = int(1e-6 * 2**64 / 12)
+    assert judged(court, honest, honest.marked.model, registrations=most * 99 // 100).upheld
+    with pytest.raises(InputError, match="need 65 coins"):
+        judged(court, honest, honest.marked.model, registrations=most * 101 // 100)
 
 
 def test_a_changed_probe_or_secret_fails_before_any_query(court, honest):
@@ -204,14 +209,14 @@ def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data,
     with pytest.raises(InputError, match="not from an authority"):
         claim.stamp(unstamped, reply, authority=court.authority.root)
     assert Claim.read(unstamped).timestamp is None
-    with pytest.raises(InputError, match="give --coins 76"):
+    with pytest.raises(InputError, match="give --coins 77"):
         commit(court, owner.module, data, "crowd", beacon="quicknet", recipients=99_999, coins=64)
     suspect = Counting(owner.module)
     with pytest.raises(InputError, match="too small"):
         judged(court, honest, suspect, queries=100, registrations=1)
     with pytest.raises(InputError, match="too small"):  # 48 coins would fit, and could not suffice
         judged(court, honest, suspect, queries=100, registrations=10**9)
-    with pytest.raises(InputError, match="need 155 coins, and the mark has 64"):
+    with pytest.raises(InputError, match="need 157 coins, and the mark has 64"):
         judged(court, honest, suspect, registrations=10**40)
     assert suspect.sent == 0
 
@@ -293,6 +298,8 @@ def test_when_a_thief_marks_again_the_dispute_favours_the_first_owner(
     first = claim.Party(honest.claim, honest.key, owner.module)
     second = claim.Party(thief.claim, thief.key, stolen)
     assert claim.dispute(first, second, **court.trust).favours == "first"
+    strict = claim.dispute(first, second, **court.trust, alpha=1e-13)
+    assert strict.favours is None and "the first claim could not be upheld" in strict.reason
     ruling = cli(
         *("claim", "dispute", "--authority", court.authority.root, "--judge", court.trust["judge"]),
         *("--first", thief.claim, thief.key, thief.state.original),
@@ -378,9 +385,8 @@ def test_a_beacon_gives_the_coins_only_from_its_named_later_round(
     with on_loopback(lambda path, _: beacon.pulse(int(path[8:])).read_bytes()) as url:
         claim.complete(files.claim, url, **run)
     result = judged(court, files, victim, beacon=beacon.info)
-    # With a judge trusted too, the owner could try either source, so each has half of α.
-    assert all(check.passed for check in result.checks) and result.registrations == 2 * 10**9
-    for nonces, allowed in (1, 2 * 10**9), (10**12, 2 * 10**12):
+    assert all(check.passed for check in result.checks) and result.registrations == 10**9
+    for nonces, allowed in (1, 10**9), (10**12, 10**12):
         both = judged(court, files, victim, beacon=beacon.info, registrations=nonces)
         assert both.registrations == allowed
     alone = judged(court, files, victim, beacon=beacon.info, judge=None, registrations=5)

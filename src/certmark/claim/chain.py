@@ -42,11 +42,8 @@ class Trust:
     def allowance(self, *, by_beacon: bool) -> int:
         usual = usual_registrations(by_beacon=by_beacon)
         tries = self.registrations or usual
-        if self.judge is None or self.beacon is None:
-            return tries
-        # The owner can try both sources, so each has half of α. And a count of a judge's nonces
-        # must not pass to a beacon, where tries are almost free.
-        return 2 * (max(usual, tries) if by_beacon else tries)
+        # A count of a judge's nonces must not pass to a beacon, where tries are almost free.
+        return max(usual, tries) if by_beacon and self.judge is not None else tries
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from certmark.claim.chain import Chain, Check, Trust, follow
-from certmark.claim.judging import JudgeResult, committed_test, conclude
+from certmark.claim.judging import JudgeResult, committed_test, conclude, lack_of_coins
 from certmark.claim.record import Claim
 from certmark.errors import InputError, require_error_rate
 from certmark.files import PathLike
@@ -21,6 +21,8 @@ from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
 from certmark.watermark.preparing import weights_sha256
 from certmark.watermark.verify import open_suspect
+
+_NAMES = "first", "second"
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def dispute(
     sides = _side(first, trust, device), _side(second, trust, device)
     broken = [
         f"the {name} claim is unsound: {side.chain.checks[-1].detail}"
-        for name, side in zip(("first", "second"), sides, strict=True)
+        for name, side in zip(_NAMES, sides, strict=True)
         if side.chain.key is None
     ]
     results = []
@@ -82,9 +84,20 @@ def dispute(
             return DisputeResult("first", "the second original carries the first's mark", *results)
         case False, True:
             return DisputeResult("second", "the first original carries the second's mark", *results)
-        case both, _:
-            found = "each original carries" if both else "neither original shows"
-            return DisputeResult(None, "; ".join(broken) or f"{found} the other's mark", *results)
+        case True, True:
+            return DisputeResult(None, "each original carries the other's mark", *results)
+        case _:
+            why = "; ".join(broken or _too_small(sides, alpha / 2))
+            return DisputeResult(None, why or "neither original shows the other's mark", *results)
+
+
+def _too_small(sides: tuple[_Side, _Side], alpha: float) -> list[str]:
+    """No refusal, since a thief could then block a ruling with a small mark."""
+    return [
+        f"the {name} claim could not be upheld: {lack}"
+        for name, side in zip(_NAMES, sides, strict=True)
+        if (lack := lack_of_coins(side.claim, side.chain, alpha))
+    ]
 
 
 def _side(party: Party, trust: Trust, device: str) -> _Side:

@@ -1,16 +1,18 @@
 """`claim judge`: check the chain, derive the coins again, and query the suspect."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.record import Claim
 from certmark.claim.signing import read_public
-from certmark.claim.thresholds import fewest_coins, needed_log10_p
+from certmark.claim.thresholds import SOURCES, fewest_coins, needed_log10_p
 from certmark.data.loading import DataLike
 from certmark.errors import InputError, require_error_rate
 from certmark.files import PathLike
 from certmark.models.loading import ModelLike
+from certmark.watermark.evidence import count_statistics
 from certmark.watermark.field import Field
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
@@ -40,7 +42,7 @@ class JudgeResult:
     """A public key. Whose it is, you must learn elsewhere."""
     stamped: str | None
     registrations: int
-    """The p-value is multiplied by this."""
+    """Allowed with each of the two sources of randomness. The p-value is multiplied by both."""
     verdict: VerifyResult | None
     """None if the chain is broken: the suspect is then not queried."""
 
@@ -75,7 +77,8 @@ def judge(
     chain = follow(held, open_key(key, passphrase), trust, signer)
     if chain.key is None:
         return conclude(held, chain, None)
-    _require_enough_coins(chain.key, held.terms.slots, chain.registrations, alpha)
+    if lack := lack_of_coins(held, chain, alpha):
+        raise InputError(f"no suspect could be accused: {lack}")
     suspect = open_suspect(model, device, held.terms.labels_only, queries)
     add_decoys(suspect, chain.key, decoys, decoys_per_probe)
     with keeping_answers(suspect, chain.key, ledger, "judge"):
@@ -83,16 +86,20 @@ def judge(
     return conclude(held, chain, verdict)
 
 
-def _require_enough_coins(key: Key, slots: int, registrations: int, alpha: float) -> None:
-    """Or the probes would be shown for nothing, and a copy be reported as no evidence."""
-    field = Field.among(key.arrays)
-    coins = len(key.arrays["own"]) + (field.coins if field else 0)
-    fewest = fewest_coins(needed_log10_p(alpha, slots, registrations, tests=1))
-    if coins < fewest:
-        raise InputError(
-            f"no suspect could be accused: this --alpha and --registrations need {fewest} coins, "
-            f"and the mark has {coins}"
-        )
+def lack_of_coins(claim: Claim, chain: Chain, alpha: float) -> str | None:
+    """With too few, the probes would be shown for nothing, and a copy be called no evidence."""
+    assert chain.key is not None
+    field = Field.among(chain.key.arrays)
+    coins = len(chain.key.arrays["own"]) + (field.coins if field else 0)
+    fewest = _fewest_coins(claim, chain, alpha, tests=1, broad=field is not None)
+    if coins >= fewest:
+        return None
+    return f"this --alpha and --registrations need {fewest} coins, and the mark has {coins}"
+
+
+def _fewest_coins(claim: Claim, chain: Chain, alpha: float, tests: int, *, broad: bool) -> int:
+    needed = needed_log10_p(alpha, claim.terms.slots, chain.registrations, tests)
+    return fewest_coins(needed, count_statistics(scores=not claim.terms.labels_only, broad=broad))
 
 
 def committed_test(
@@ -101,18 +108,14 @@ def committed_test(
     """The reserve goes first, before an endpoint can recognise a probe that it has seen."""
     key, method = chain.key, Unlearning()
     assert key is not None
-
-    def fewest(tests: int) -> int:
-        """With fewer coins, a test would show its probes and could never reach its share of α."""
-        needed = needed_log10_p(alpha, claim.terms.slots, chain.registrations, tests)
-        return fewest_coins(needed, scores=not claim.terms.labels_only)
-
+    fewest = partial(_fewest_coins, claim, chain, alpha, broad=False)
     coins, controls = (len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
     reserved = coins + controls if coins >= fewest(2) else 0
     others = None if probes is None else probes - reserved
     plans = [Plan(reserve=True)] * bool(reserved)
     plans.append(Plan(probes=others, fewest_coins=fewest(len(plans) + 1)))
-    found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, chain.registrations)
+    tries = SOURCES * chain.registrations
+    found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, tries)
     return describe(found, method, key, suspect, alpha)
 
 

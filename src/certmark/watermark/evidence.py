@@ -18,6 +18,7 @@ from certmark.watermark.probes import Probes
 from certmark.watermark.scheme import Weights
 
 _LEVELS = 8  # whole-number weights make the tail exact; finer ones would add little
+_MIXES = (1, 0), (0, 1), (1, 1)  # of single and broad coins
 
 
 def weigh(
@@ -40,9 +41,13 @@ def weigh(
     for first, shown in zip(of_singles, of_field, strict=True):
         if first is not None and shown is not None:
             first, second = _unit(first), _unit(field.weights(shown))
-            mixes = (1, 0), (0, 1), (1, 1)
-            statistics += [_whole(np.append(one * first, other * second)) for one, other in mixes]
+            statistics += [_whole(np.append(one * first, other * second)) for one, other in _MIXES]
     return statistics
+
+
+def count_statistics(*, scores: bool, broad: bool) -> int:
+    """The most that `weigh` gives."""
+    return (1 + scores) * (len(_MIXES) if broad else 1)
 
 
 def leanings(labels: Indices, towards: Indices, away: Indices) -> Reals:
