@@ -28,6 +28,11 @@ def test_a_key_names_the_same_recipient_at_the_same_p(samples, name, passphrase)
     assert certmark.verify(suspect, key, reserve=True, passphrase=passphrase).match
 
 
+def test_a_key_with_broad_coins_gives_the_same_p(samples):
+    result = certmark.verify(samples / "broad.safetensors", samples / "broad.key", labels_only=True)
+    assert result.coins == 64 + 105 and result.log10_p == pytest.approx(-50.4, abs=0.1)
+
+
 def test_a_claim_is_still_upheld(samples):
     result = certmark.claim.judge(
         samples / "acme.safetensors",
