@@ -8,6 +8,7 @@ The owner is that of benchmarks/watermark.py. A second run goes on from what FOL
 import argparse
 import itertools
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from watermark import trained
@@ -43,7 +44,12 @@ def main():
     copies = {f"holder {n}": given.folder / f"holder-{n}.safetensors" for n in range(1, 11)}
     for seed, (name, path) in enumerate(copies.items()):
         if not path.exists():
-            made = certmark.mark(owner, data, key=key, out=path, recipient=name, seed=0)
+            mark = partial(certmark.mark, owner, data, key=key, out=path, recipient=name, seed=0)
+            try:
+                made = mark()
+            except certmark.RunError as refusal:
+                print(name, refusal)
+                made = mark(tilt=0.75)
             print(name, made.accuracy_before, made.accuracy_after, flush=True)
         if not (tuned := path.with_suffix(".tuned.safetensors")).exists():
             third = data["train"].subset(slice(seed % 3, None, 3))

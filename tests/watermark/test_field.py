@@ -97,6 +97,20 @@ def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
         with pytest.raises(KeyboardInterrupt):
             certmark.mark(original, DATA, key=marked.key, max_loss=loss)
     assert 0 < 2 * amplitudes[0] < amplitudes[1] and marked.key.read_bytes() == saved
+    with pytest.raises(KeyboardInterrupt):
+        certmark.mark(original, DATA, key=marked.key, max_loss=0.02, tilt=0.5)
+    assert amplitudes[2] == amplitudes[1] / 2
+
+
+def test_a_mark_that_costs_too_much_is_told_to_tilt_less(original, marked, monkeypatch):
+    monkeypatch.setattr(Unlearning, "embed", lambda *_: marked.model)
+    assert marked.accuracy_after < marked.accuracy_before
+    for tilt, advice in (1, "--tilt 0.75;"), (0.75, "--tilt 0.5;"), (0, "fewer --coins"):
+        with pytest.raises(certmark.RunError, match=advice):
+            certmark.mark(original, DATA, key=marked.key, max_loss=0, tilt=tilt)
+    for tilt in -0.1, 1.1, float("nan"):
+        with pytest.raises(certmark.InputError, match="--tilt is a share"):
+            certmark.mark(original, DATA, key=marked.key, tilt=tilt)
 
 
 def test_the_reserve_follows_the_broad_coins_and_early_looks_reach_them(original, marked):

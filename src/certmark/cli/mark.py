@@ -41,6 +41,10 @@ def mark(
             metavar="L", help="Accuracy to give up; more is stronger. Default: 0.01, one point."
         ),
     ] = None,
+    tilt: Annotated[
+        float,
+        Option(metavar="SHARE", help="Of the broad coins' usual strength, if they cost too much."),
+    ] = 1.0,
     coins: options.Coins = None,
     reserve: options.Reserve = None,
     encrypt: options.Encrypt = False,
@@ -64,6 +68,7 @@ def mark(
             split=split,
             scheme=scheme,
             max_loss=max_loss,
+            tilt=tilt,
             coins=coins,
             reserve=reserve,
             passphrase=passphrase_for(key, encrypt=encrypt),

@@ -26,7 +26,7 @@ class Measured:
     ours: Figures
     paper: Mapping[str, str]
     note: str | None
-    """Why there are no figures of ours."""
+    """Why there are no figures of ours, or what is unusual about them."""
 
 
 @dataclass(frozen=True)

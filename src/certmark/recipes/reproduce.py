@@ -94,7 +94,8 @@ def _measure(row: Row, recipe: Recipe, lab: Lab) -> Measured:
     if refusals or not figures:
         return Measured(row.labels, {}, row.paper, (*refusals, "not run at this scale")[0])
     ours = row.read(figures)
-    return Measured(row.labels, {each: ours.get(each) for each in recipe.columns}, row.paper, None)
+    shown = {each: ours.get(each) for each in recipe.columns}
+    return Measured(row.labels, shown, row.paper, ours.get("note"))
 
 
 def _one_step_each(recipe: Recipe, scale: Scale) -> list[Job]:

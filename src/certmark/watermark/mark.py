@@ -69,6 +69,7 @@ def mark(
     split: str | None = None,
     scheme: str | Scheme = "unlearning",
     max_loss: float | None = None,
+    tilt: float = 1.0,
     coins: int | None = None,
     reserve: int | None = None,
     passphrase: str | None = None,
@@ -82,13 +83,16 @@ def mark(
     `max_loss` is the accuracy that you will give up, and more makes the mark stronger. It is one
     point by default; the schemes that are only for comparison then have no limit. The key is saved
     before any training. If it exists, its coins are used again. Raises RunError, and writes no
-    model, if the mark is weak or accuracy falls by more than `max_loss`.
+    model, if the mark is weak or accuracy falls by more than `max_loss`. A `tilt` under 1 then
+    costs less, and is weaker against extraction.
 
     A `recipient` gets coins of their own, and is added to the key. `reserve` is how many more coins
     are kept for a later check. A new key is encrypted if there is a `passphrase`.
     """
     if max_loss is not None and not 0 <= max_loss < 1:
         raise InputError(f"--max-loss is a share from 0 to 1 (0.01 is one point), not {max_loss}")
+    if not 0 <= tilt <= 1:
+        raise InputError(f"--tilt is a share from 0 to 1, not {tilt}")
     require_at_least("--steps", steps, 1)
     method, rate = choose_scheme(scheme), checked_rate(rate, USUAL_RATE)
     name = None if recipient is None else recipient_name(recipient)
@@ -111,13 +115,14 @@ def mark(
         coins=coins,
         reserve=reserve,
         max_loss=allowed,
+        tilt=tilt,
         steps=steps,
         rate=rate,
         seed=seed,
         out=path,
     )
     settings = original.identity, job.images.fingerprint, method.name, allowed, steps, rate, seed
-    team.require_same("model, data and options", (*settings, name))
+    team.require_same("model, data and options", (*settings, tilt, name))
 
     def new_key() -> Key:
         arrays = method.select(job)
@@ -141,7 +146,8 @@ def mark(
         limit = 1 if max_loss is None and found.log10_p is None else allowed
         claimed = owner_key.registration
         needed = min(_WEAKEST_LOG10_P, claimed.needed_log10_p if claimed else 0)
-        failure = _failure(before, after, limit, found.log10_p, needed)
+        advice = method.to_cost_less(job, owner_key.arrays)
+        failure = _too_weak(found.log10_p, needed) or _too_costly(before, after, limit, advice)
         if path is not None and failure is None:
             save_model(marked, path)
         for checkpoint in job.checkpoints:  # so that a retry trains afresh
@@ -213,14 +219,16 @@ def _fitting(key: Key, path: Path, model_sha256: str, scheme: Scheme) -> Key:
     return key
 
 
-def _failure(
-    before: float, after: float, max_loss: float, evidence: float | None, needed: float
-) -> str | None:
-    if evidence is not None and evidence > needed:
-        return f"the mark did not take (p = 1e{math.ceil(evidence)}): try more --steps"
-    if before - after > max_loss + 1e-9:
-        return (
-            f"marking took accuracy from {before:.2%} to {after:.2%}, more than --max-loss "
-            f"{max_loss:g} allows: try again, allow more, or use fewer --coins with a new key"
-        )
-    return None
+def _too_weak(evidence: float | None, needed: float) -> str | None:
+    if evidence is None or evidence <= needed:
+        return None
+    return f"the mark did not take (p = 1e{math.ceil(evidence)}): try more --steps"
+
+
+def _too_costly(before: float, after: float, max_loss: float, advice: str) -> str | None:
+    if before - after <= max_loss + 1e-9:
+        return None
+    return (
+        f"marking took accuracy from {before:.2%} to {after:.2%}, more than --max-loss "
+        f"{max_loss:g} allows: {advice}"
+    )

@@ -44,6 +44,8 @@ class Job:
     coins: int | None
     reserve: int | None
     max_loss: float = USUAL_LOSS
+    tilt: float = 1.0
+    """A share of what `max_loss` would give the broad coins."""
     steps: int | None = None
     rate: float = USUAL_RATE
     seed: int | None = None
@@ -60,7 +62,7 @@ class Job:
     def checkpoint(self, key: Key, *stage: object) -> Checkpoint:
         """Where a stage of training resumes from. `mark` deletes it at the end."""
         data = self.images.fingerprint, self.tuning.fingerprint
-        settings = self.model.identity, self.max_loss, self.steps, self.rate, self.seed
+        settings = self.model.identity, self.max_loss, self.tilt, self.steps, self.rate, self.seed
         coins = key.id, key.origin, key.slot
         self.checkpoints.append(Checkpoint.beside(self.out, *data, *settings, *coins, *stage))
         return self.checkpoints[-1]
@@ -138,6 +140,10 @@ class Scheme(ABC):
         if plan.reserve:
             raise InputError(f"the scheme {self.name} has no reserve")
         yield self.examine(arrays, suspect)
+
+    def to_cost_less(self, job: Job, arrays: Arrays) -> str:
+        """What to do about a mark that lost too much accuracy."""
+        return "try again, allow more, or use fewer --coins with a new key"
 
     def caveats(self, arrays: Arrays) -> tuple[str, ...]:
         return ()

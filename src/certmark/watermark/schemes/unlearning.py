@@ -35,6 +35,9 @@ from certmark.watermark.scheme import Arrays, Finding, Job, Plan, Scheme
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.tuning import best_share, measured_accuracy
 
+TILT_STEP = 0.25
+"""How much less to tilt after a mark that cost too much."""
+
 _STEPS_PER_COIN = 4
 _STEPS_PER_BROAD_COIN = 3
 _FEWEST_STEPS = 500
@@ -75,6 +78,12 @@ class Unlearning(Scheme):
             "no broad coins, and is not expected to survive extraction",
         )
 
+    def to_cost_less(self, job: Job, arrays: Arrays) -> str:
+        if not Field.among(arrays) or job.tilt == 0:
+            return super().to_cost_less(job, arrays)
+        # The same coins would cost the same again, and a larger allowance would tilt further.
+        return f"try again with --tilt {max(0, job.tilt - TILT_STEP):.2g}"
+
     def embed(self, job: Job, key: Key) -> Classifier:
         model, images, team = job.model, job.images, current_team()
         probes, field = Probes.among(key.arrays), Field.among(key.arrays)
@@ -103,7 +112,9 @@ class Unlearning(Scheme):
             original = Trainable(model, images)
             tilt = Tilt(field, tilting, original.device)
             loss = _FIELD_AIM * job.max_loss * clarity
-            amplitude = team.from_leader(lambda: amplitude_for(original, field, job.tuning, loss))
+            amplitude = job.tilt * team.from_leader(
+                lambda: amplitude_for(original, field, job.tuning, loss)
+            )
 
         before = measured_accuracy(model, job.tuning)
         floor, aim = before - job.max_loss, before - job.max_loss * clarity
