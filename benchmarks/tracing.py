@@ -8,7 +8,6 @@ The owner is that of benchmarks/watermark.py. A second run goes on from what FOL
 import argparse
 import itertools
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from watermark import trained
@@ -24,6 +23,15 @@ def shown(name, model, key, **options):
     found = certmark.verify(model, key, labels_only=True, **options)
     print(name, found.recipients, p_value_text(found.log10_p), found.queries, sep="\t", flush=True)
     return found.recipients
+
+
+def marked_as_advised(*given, **options):
+    for tilt in 1, 0.75, 0.5:
+        try:
+            return certmark.mark(*given, tilt=tilt, **options)
+        except certmark.RunError as refusal:
+            print(refusal, flush=True)
+    return certmark.mark(*given, tilt=0.25, **options)
 
 
 def averaged(first, second):
@@ -44,12 +52,7 @@ def main():
     copies = {f"holder {n}": given.folder / f"holder-{n}.safetensors" for n in range(1, 11)}
     for seed, (name, path) in enumerate(copies.items()):
         if not path.exists():
-            mark = partial(certmark.mark, owner, data, key=key, out=path, recipient=name, seed=0)
-            try:
-                made = mark()
-            except certmark.RunError as refusal:
-                print(name, refusal)
-                made = mark(tilt=0.75)
+            made = marked_as_advised(owner, data, key=key, out=path, recipient=name, seed=0)
             print(name, made.accuracy_before, made.accuracy_after, flush=True)
         if not (tuned := path.with_suffix(".tuned.safetensors")).exists():
             third = data["train"].subset(slice(seed % 3, None, 3))
