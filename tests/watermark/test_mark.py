@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 import certmark
 from certmark import InputError, RunError
 from certmark.watermark.key_file import open_key
+from certmark.watermark.tuning import Trial
 
 
 def test_the_users_class_loads_the_mark_and_the_file_does_not_show_it(owner, marked):
@@ -46,6 +48,12 @@ def test_disguised_scores_do_not_hide_the_mark(marked, disguise):
     )
     result = certmark.verify(suspect, marked.key)
     assert result.log10_p <= -20 and result.queries == suspect.sent
+
+
+def test_the_reserve_does_not_make_a_mark_count_as_strong():
+    """84 of the usual test's 89 coins give only 1e-19, whatever the reserve does."""
+    worn = Trial(0.8, followed=116, coins=121, accuracy=1, reserve_followed=32, reserved=32)
+    assert not worn.strong and replace(worn, reserve_followed=28).strong
 
 
 @pytest.mark.parametrize("classes", [2, 4, 100])

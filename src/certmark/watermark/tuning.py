@@ -74,6 +74,9 @@ class Trial:
     """How many probes are labelled as their coins say."""
     coins: int
     accuracy: float
+    reserve_followed: int
+    reserved: int
+    """Those of `coins` that the usual test goes without."""
 
     @property
     def well_learnt(self) -> bool:
@@ -82,10 +85,9 @@ class Trial:
     @property
     def strong(self) -> bool:
         """With few coins, nearly all must be followed."""
-        nearly_all = self.followed >= self.coins - 1
-        return self.well_learnt and (
-            nearly_all or upper_tail(self.followed, self.coins, 0.5) <= _STRONG
-        )
+        followed, coins = self.followed - self.reserve_followed, self.coins - self.reserved
+        nearly_all = followed >= coins - 1
+        return self.well_learnt and (nearly_all or upper_tail(followed, coins, 0.5) <= _STRONG)
 
     def merit(self, floor: float) -> tuple[float, ...]:
         """First a mark that is strong, then accuracy up to `floor`, then more of the mark."""
@@ -97,13 +99,22 @@ class Trial:
         )
 
 
-def best_share(network: Trainable, lesson: Lesson, images: Images, floor: float) -> Trial:
-    """Steps back towards the original weights until accuracy is at `floor`, or the mark fades."""
+def best_share(
+    network: Trainable, lesson: Lesson, reserved: int, images: Images, floor: float
+) -> Trial:
+    """Steps back towards the original weights until accuracy is at `floor`, or the mark fades.
+
+    The lesson's last probes are the `reserved` ones.
+    """
     trials = []
     for share in _SHARES:
         model = network.result(share)
-        followed = int((model.labels(lesson.probes) == lesson.probes.labels).sum())
-        trials.append(Trial(share, followed, len(lesson.probes), measured_accuracy(model, images)))
+        right = model.labels(lesson.probes) == lesson.probes.labels
+        in_reserve, kept = (
+            int(right[len(right) - reserved :].sum()),
+            measured_accuracy(model, images),
+        )
+        trials.append(Trial(share, int(right.sum()), len(right), kept, in_reserve, reserved))
         if trials[-1].accuracy >= floor or not trials[-1].well_learnt:
             break
     return max(trials, key=lambda trial: trial.merit(floor))

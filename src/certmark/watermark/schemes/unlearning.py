@@ -130,7 +130,9 @@ class Unlearning(Scheme):
                 checkpoint=job.checkpoint(key, effort),
                 seed=job.seed,
             )
-            trial = team.from_leader(partial(best_share, network, lesson, job.tuning, aim))
+            trial = team.from_leader(
+                partial(best_share, network, lesson, reserved, job.tuning, aim)
+            )
             candidates.append((trial, network))
             if trial.strong and trial.accuracy >= floor:
                 break
