@@ -27,7 +27,7 @@ def thief(marked, tmp_path_factory):
         outside,
         test,
         "mlp",
-        4,
+        12,
         0,
         "cpu",
         tmp_path_factory.mktemp("t"),
