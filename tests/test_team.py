@@ -55,7 +55,7 @@ def make():
 """
 
 
-def torchrun(folder, *arguments, **environment):
+def torchrun(folder, *arguments, program=("-m", "certmark"), **environment):
     launcher = (
         "--nnodes=1",
         "--nproc-per-node=2",
@@ -63,7 +63,7 @@ def torchrun(folder, *arguments, **environment):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     )
-    command = sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "certmark"
+    command = sys.executable, "-m", "torch.distributed.run", *launcher, *program
     return subprocess.run(
         [*command, *map(str, arguments), "--device", "cpu", "--json"],
         cwd=folder,
@@ -137,3 +137,25 @@ def test_ranks_train_one_model_together(job, own_file, data, tmp_path):
         assert certmark.verify(tmp_path / "m.safetensors", tmp_path / "key").log10_p <= -20
     if job == "harden":
         assert result["queries"] == 900
+
+
+THREADS = """
+import sys
+from pathlib import Path
+import certmark
+
+def gloo_threads():
+    return sum("gloo" in each.read_text() for each in Path("/proc/self/task").glob("*/comm"))
+
+with certmark.distributed():
+    certmark.train("mlp", sys.argv[1], epochs=1)
+    assert gloo_threads()
+assert not gloo_threads()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_team_is_left_to_abort_the_exit(data, tmp_path):
+    (tmp_path / "threads.py").write_text(THREADS)
+    run = torchrun(tmp_path, data, program=["threads.py"])
+    assert run.returncode == 0, run.stderr

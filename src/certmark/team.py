@@ -1,11 +1,13 @@
 """The processes that `torchrun` started for one job. Without it, a team of one."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +73,9 @@ def distributed() -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
         yield _ALONE
         return
+    # Imported later, as DistributedDataParallel does, it keeps the group in default arguments. The
+    # group's threads then outlive it, and can abort the process as Python exits.
+    import_module("torch.distributed.nn.functional")
     backend = "gloo"
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -85,4 +90,5 @@ def distributed() -> Iterator[Team]:
         yield _current.get()
     finally:
         _current.reset(token)
+        gc.collect()  # a network in a reference cycle would keep the group too
         dist.destroy_process_group()
