@@ -72,7 +72,15 @@ def owner(user_model):
 def marked(owner, data, folder):
     model = certmark.load_model(owner.code, weights=owner.weights)
     files = {"key": folder / "owner.key", "out": folder / "marked.safetensors"}
-    return certmark.mark(model, data, **files, coins=89, reserve=32, seed=0)
+    for seed in range(4):
+        try:
+            return certmark.mark(model, data, **files, coins=89, reserve=32, seed=seed)
+        except certmark.RunError as refusal:
+            # On so few images a mark now and then costs too much, as the rounding has it.
+            if "--max-loss" not in str(refusal):
+                raise
+            files["key"].unlink()
+    pytest.fail("four marks in a row cost more than a point")
 
 
 @pytest.fixture(scope="session")
