@@ -110,11 +110,15 @@ def best_share(
     for share in _SHARES:
         model = network.result(share)
         right = model.labels(lesson.probes) == lesson.probes.labels
-        in_reserve, kept = (
-            int(right[len(right) - reserved :].sum()),
-            measured_accuracy(model, images),
+        trial = Trial(
+            share=share,
+            followed=int(right.sum()),
+            coins=len(right),
+            accuracy=measured_accuracy(model, images),
+            reserve_followed=int(right[len(right) - reserved :].sum()),
+            reserved=reserved,
         )
-        trials.append(Trial(share, int(right.sum()), len(right), kept, in_reserve, reserved))
-        if trials[-1].accuracy >= floor or not trials[-1].well_learnt:
+        trials.append(trial)
+        if trial.accuracy >= floor or not trial.well_learnt:
             break
     return max(trials, key=lambda trial: trial.merit(floor))
