@@ -51,6 +51,15 @@ def reading(path: Path, what: str) -> Iterator[None]:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path`, such as a full disk, into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or one_line(error)}") from error
+
+
+@contextmanager
 def needing_extra(extra: str, purpose: str) -> Iterator[None]:
     """Around the import of a library that only some users install."""
     try:

@@ -1,43 +1,18 @@
 """`certmark inspect`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-import certmark
-from certmark.cli import options
-from certmark.cli.output import run
+from certmark.cli.commands import command
 from certmark.rendering.numbers import share_with_interval
+from certmark.settings.models import InspectSettings
 
 if TYPE_CHECKING:
     from certmark.models.inspection import InspectResult
 
 
-@options.takes_model
-def inspect(
-    model: options.OpenModel,
-    data: options.MaybeData = None,
-    split: options.Split = None,
-    limit: options.Limit = None,
-    against: Annotated[
-        str | None, Option(metavar="MODEL", help="Also measure agreement with this model.")
-    ] = None,
-    queries: options.Cap = None,
-    device: options.Device = "auto",
-    as_json: options.Json = False,
-) -> None:
-    """Show a model's input, classes and accuracy."""
-    run(
-        lambda: certmark.inspect(
-            model(), data, split=split, limit=limit, against=against, queries=queries, device=device
-        ),
-        _describe,
-        as_json,
-    )
-
-
-def _describe(result: "InspectResult") -> Iterator[str]:
+@command(InspectSettings)
+def inspect(result: "InspectResult") -> Iterator[str]:
     yield f"Input     {'×'.join(map(str, result.input_shape))}, sent as {result.layout}"
     yield f"Outputs   {result.outputs}, {result.classes or 'an unknown number of'} classes"
     yield f"Runtime   {result.runtime}"

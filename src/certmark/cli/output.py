@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -11,6 +11,7 @@ from typer import Context, Option
 
 import certmark
 from certmark.errors import RunError, one_line
+from certmark.files import PathLike, output
 from certmark.rendering import saving
 
 if TYPE_CHECKING:
@@ -29,16 +30,17 @@ class Reporting:
     """For a command whose result has a report. Its JSON is then a saved result."""
 
     context: Context
-    page: Path | None
-    data: Path | None = None
-    """Where the page's sample images come from."""
+    page: PathLike | None
+    data: PathLike | None = None
+    """Where the sample images of certificates come from."""
 
-    def check(self) -> None:
-        from certmark.files import check_output
-
+    def take_page(self, held: ExitStack) -> None:
         if self.page is not None:
-            others = [Path(value) for _, value in self._given() if value]
-            check_output(self.page, suffixes=saving.PAGE_SUFFIXES, inputs=others)
+            others = [value for _, value in self._given() if value]
+            overwrite = self.context.params.get("overwrite", False)
+            held.enter_context(
+                output(self.page, overwrite=overwrite, suffixes=saving.PAGE_SUFFIXES, inputs=others)
+            )
 
     def provenance(self) -> "Provenance":
         from certmark.rendering.provenance import Provenance
@@ -51,7 +53,8 @@ class Reporting:
         try:
             from certmark.rendering.report import report
 
-            report(saving.as_saved(result, provenance), out=self.page, data=self.data)
+            data = self.data if hasattr(result, "certificates") else None
+            report(saving.as_saved(result, provenance), out=self.page, data=data)
         except Exception as error:
             raise RunError(
                 f"the result stands, but {self.page} could not be written: {one_line(error)}"
@@ -62,20 +65,40 @@ class Reporting:
         for parameter in self.context.command.params:
             name = parameter.name or ""
             source = self.context.get_parameter_source(name)
-            if source is None or source.name != "COMMANDLINE" or name in ("report", "as_json"):
+            unshown = name in ("report", "json", "as_json", "overwrite")
+            if source is None or source.name != "COMMANDLINE" or unshown:
                 continue
             option = parameter.opts[0] if parameter.param_type_name == "option" else ""
             value = self.context.params[name]
             if isinstance(value, bool):
-                yield option if value else parameter.secondary_opts[0], None
+                yield option, None
                 continue
             for at, each in enumerate(value if isinstance(value, list | tuple) else [value]):
                 yield option if parameter.multiple or at == 0 else "", str(each)
 
 
+def printer(
+    describe: Callable[[Result], Iterable[str]],
+    as_json: bool,
+    ending: Callable[[Result], str] | None = None,
+) -> Callable[..., None]:
+    """Prints to today's standard output, even from inside a job, where that is redirected."""
+    stdout = sys.stdout
+
+    def show(result: Result, provenance: "Provenance | None" = None) -> None:
+        if as_json:
+            lines = [saving.as_json(saving.as_saved(result, provenance) if provenance else result)]
+        else:
+            notes = [f"Note: {note}." for note in getattr(result, "notes", ())]
+            lines = [*describe(result), *notes, *([ending(result)] if ending else [])]
+        print(*lines, sep="\n", file=stdout, flush=True)
+
+    return show
+
+
 def run(
     job: Callable[[], Result],
-    describe: Callable[[Result], Iterable[str]],
+    describe: Callable[[Result], Iterable[str]] | None,
     as_json: bool,
     *,
     shared: bool = False,
@@ -83,20 +106,22 @@ def run(
     reporting: Reporting | None = None,
 ) -> Result:
     """`shared` jobs are split over the ranks that `torchrun` started, and the leader prints."""
-    if reporting:
-        reporting.check()
-    # Whatever the user's model prints must not end up in the JSON.
-    with redirect_stdout(sys.stderr), certmark.distributed() if shared else nullcontext() as team:
-        result = job()
-    if team is not None and not team.leads:
-        return result
-    provenance = reporting.provenance() if reporting and (as_json or reporting.page) else None
-    if as_json:
-        print(saving.as_json(saving.as_saved(result, provenance) if provenance else result))
-    else:
-        notes = [f"Note: {note}." for note in getattr(result, "notes", ())]
-        print(*describe(result), *notes, *([ending(result)] if ending else []), sep="\n")
-    if reporting and provenance:
-        sys.stdout.flush()  # the result is out before the page can fail
-        reporting.write(result, provenance)
+    with ExitStack() as held:
+        # Whatever the user's model prints must not end up in the JSON.
+        with (
+            redirect_stdout(sys.stderr),
+            certmark.distributed() if shared else nullcontext() as team,
+        ):
+            if reporting and team:
+                team.from_leader(lambda: reporting.take_page(held))
+            elif reporting:
+                reporting.take_page(held)
+            result = job()
+        if describe and (team is None or team.leads):
+            provenance = (
+                reporting.provenance() if reporting and (as_json or reporting.page) else None
+            )
+            printer(describe, as_json, ending)(result, provenance)  # before the page can fail
+            if reporting and provenance:
+                reporting.write(result, provenance)
     return result

@@ -1,0 +1,132 @@
+"""Making a command from a job's settings class."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import typer
+
+import certmark
+from certmark.cli.output import Reporting, printer, run
+from certmark.cli.passphrases import passphrase_for
+from certmark.errors import InputError
+from certmark.settings import Option, Setting, Settings
+from certmark.settings.common import MODEL, Overwrite
+from certmark.settings.models import EndpointSettings, ModelSettings
+
+Result = TypeVar("Result")
+Describe = Callable[[Result], Iterable[str]]
+
+
+class _Page(Settings):
+    report: Annotated[
+        Path | None, Option("FILE.html", "Also write a page that others can read.")
+    ] = None
+    overwrite: Overwrite = False
+
+
+class _Printing(Settings):
+    json: Annotated[bool, Option("", "Print one JSON object and nothing else.")] = False
+
+
+def command(
+    settings: type[Settings],
+    *,
+    call: str | Callable[..., Any] | None = None,
+    report: bool = False,
+    succeeded: Callable[[Any], object] | None = None,
+    ending: Callable[[Any], str] | None = None,
+    announces: str | None = None,
+) -> Callable[[Describe[Result]], Callable[..., None]]:
+    """Turns the function that describes a job's result into the job's command.
+
+    The command calls the function of the same name in `certmark`, or else `call`, with the options
+    that were given. `report` adds --report. The exit status is 1 unless the result `succeeded`.
+    A job that goes on running `announces` its result early, through the argument of that name.
+    """
+    own = settings.described()
+    groups = {"job": own, "page": _Page.described() * report, "printing": _Printing.described()}
+    if any(each.option is MODEL for each in own):
+        groups |= {"model": ModelSettings.described(), "url": EndpointSettings.described()}
+    typed: dict[str, tuple[str, Setting]] = {}
+    for group, members in groups.items():
+        for each in members:
+            if not each.option.python_only:
+                typed.setdefault(each.flag[2:].replace("-", "_"), (group, each))
+
+    def decorate(describe: Describe[Result]) -> Callable[..., None]:
+        def invoke(context: typer.Context, **values: Any) -> None:
+            given: dict[str, dict[str, Any]] = {group: {} for group in groups}
+            for name, (group, each) in typed.items():
+                source = context.get_parameter_source(name)
+                if each.option.default or (source and source.name == "COMMANDLINE"):
+                    parse, value = each.option.parse, values[name]
+                    given[group][each.name] = parse(each.flag, value) if parse else value
+            fields = given["job"]
+            show = printer(describe, values["json"], ending)
+            if announces:
+                fields[announces] = show
+
+            def job() -> Any:
+                if "model" in given:
+                    fields["model"] = _open_model(fields["model"], given["model"], given["url"])
+                if "key" in fields and any(each.name == "passphrase" for each in own):
+                    encrypt = fields.pop("encrypt", False)
+                    fields["passphrase"] = passphrase_for(Path(fields["key"]), encrypt=encrypt)
+                target = call or describe.__name__
+                function = attrgetter(target)(certmark) if isinstance(target, str) else target
+                return function(**fields)
+
+            reporting = Reporting(context, values["report"], values.get("data")) if report else None
+            result = run(
+                job,
+                None if announces else describe,
+                values["json"],
+                shared=settings.shared,
+                ending=ending,
+                reporting=reporting,
+            )
+            if succeeded and not succeeded(result):
+                raise typer.Exit(1)
+
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters = [inspect.Parameter("context", kind, annotation=typer.Context)]
+        parameters += [_parameter(name, each) for name, (_, each) in typed.items()]
+        invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        invoke.__annotations__ = {each.name: each.annotation for each in parameters}
+        invoke.__name__, invoke.__doc__ = describe.__name__, settings.__doc__
+        return invoke
+
+    return decorate
+
+
+def _parameter(name: str, setting: Setting) -> inspect.Parameter:
+    option, default = setting.option, setting.option.default or setting.default
+    types = set(get_args(setting.type) or [setting.type]) - {type(None)}
+    plain = not option.parse and types in ({bool}, {int}, {float})
+    kind = option.kind or (types.pop() if plain else str)
+    if isinstance(default, tuple):
+        default = ",".join(f"{each:g}" for each in default) or None
+    if option.required or default is MISSING:
+        default = inspect.Parameter.empty
+    shown: dict[str, Any] = {"metavar": option.metavar or None, "help": option.help}
+    info = typer.Argument(**shown) if option.argument else typer.Option(setting.flag, **shown)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+    )
+
+
+def _open_model(model: Any, described: dict[str, Any], asking: dict[str, Any]) -> Any:
+    from certmark.models.user_code import is_url
+
+    opened = {"model": model, **described}
+    behind = "base" if "base" in described else "model"
+    if is_url(opened[behind]):
+        opened[behind] = certmark.endpoint(opened[behind], **asking)
+    elif asking:
+        flag = next(each.flag for each in EndpointSettings.described() if each.name in asking)
+        raise InputError(f"{flag} is for a model that is given as an http(s) URL")
+    return certmark.load_model(**opened)

@@ -1,0 +1,57 @@
+"""The bounds of options, and the reading of those that are typed as lists."""
+
+import math
+
+from certmark.errors import InputError, require_at_least, require_error_rate
+from certmark.settings import Check
+
+
+def at_least(least: float) -> Check:
+    return lambda flag, value: require_at_least(flag, value, least)
+
+
+def between(
+    low: float, high: float = math.inf, *, above: bool = False, below: bool = False
+) -> Check:
+    """Finite, and from `low` to `high`. `above` and `below` leave out those ends."""
+    start = f"above {low:g}" if above else f"at least {low:g}"
+    end = "finite" if high == math.inf else f"{'below' if below else 'at most'} {high:g}"
+
+    def check(flag: str, value: float) -> None:
+        excluded = (above and value == low) or (below and value == high) or value == math.inf
+        if excluded or not low <= value <= high:
+            raise InputError(f"{flag} must be {start} and {end}, not {value}")
+
+    return check
+
+
+def one_of(*choices: str) -> Check:
+    def check(flag: str, value: str) -> None:
+        if value not in choices:
+            raise InputError(f"{flag} is {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}")
+
+    return check
+
+
+def error_rate(_: str, value: float) -> None:
+    require_error_rate(value)
+
+
+def words(_: str, text: str) -> list[str]:
+    return [each.strip() for each in text.split(",")]
+
+
+def numbers(flag: str, text: str) -> tuple[float, ...]:
+    """A list such as `0.25,0.5` or `2/255`."""
+    try:
+        parts = [part.partition("/") for part in text.strip("[]() ,").split(",")]
+        return tuple(float(top) / float(bottom if slash else 1) for top, slash, bottom in parts)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"{flag} takes numbers separated by commas, not {text!r}") from None
+
+
+def shape(flag: str, text: str) -> tuple[int, ...]:
+    sides = numbers(flag, text.lower().replace("x", ",").replace("×", ","))
+    if len(sides) != 3 or not all(side.is_integer() for side in sides):
+        raise InputError(f"{flag} is three whole numbers, C,H,W, not {text!r}")
+    return tuple(map(int, sides))
