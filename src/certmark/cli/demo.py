@@ -1,31 +1,18 @@
 """`certmark demo`."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-import certmark
-from certmark.cli import options
-from certmark.cli.output import run
+from certmark.cli.commands import command
 from certmark.rendering.numbers import p_value_text, radius_text
+from certmark.settings.evaluation import DemoSettings
 
 if TYPE_CHECKING:
     from certmark.demonstration import DemoResult
 
 
-def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path("certmark-demo"),
-    seed: options.Seed = None,
-    device: options.Device = "auto",
-    as_json: options.Json = False,
-) -> None:
-    """Run both jobs on real MNIST digits, offline."""
-    run(lambda: certmark.demo(out, seed=seed, device=device), _describe, as_json)
-
-
-def _describe(result: "DemoResult") -> Iterator[str]:
+@command(DemoSettings)
+def demo(result: "DemoResult") -> Iterator[str]:
     before, after = result.marking.accuracy_before, result.marking.accuracy_after
     yield "\nIs that model mine?"
     yield f"  Marking took the accuracy from {before:.1%} to {after:.1%}."

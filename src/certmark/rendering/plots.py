@@ -12,8 +12,6 @@ from certmark.files import write_atomically
 from certmark.smoothing.certificates import Certificate
 from certmark.watermark.verify import VerifyResult
 
-PICTURE_SUFFIXES = ".png", ".svg", ".pdf"
-
 
 def norm_text(norm: float) -> str:
     return "L∞" if norm == math.inf else f"L{norm:g}"

@@ -1,29 +1,24 @@
 """`plot_radii`: the certified radius against the top class's probability."""
 
-import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from certmark.files import PathLike, check_output
-from certmark.noise import Noise, parse_noise
-from certmark.rendering.plots import PICTURE_SUFFIXES, norm_text, save_figure
+from certmark.noise import parse_noise
+from certmark.rendering.plots import norm_text, save_figure
+from certmark.settings import job
+from certmark.settings.smoothing import PlotRadiiSettings
 from certmark.smoothing.proofs import ideal_radius, require_ball
 
 _PROBABILITIES = np.append(np.linspace(0.5, 0.98, 97), np.linspace(0.981, 0.999, 19))
 
 
-def plot_radii(
-    out: PathLike,
-    noises: Sequence[str | Noise],
-    *,
-    norms: Sequence[float] = (1, 2, math.inf),
-    dim: int,
-) -> Path:
+@job(PlotRadiiSettings)
+def plot_radii(settings: PlotRadiiSettings) -> Path:
     """A panel for each norm, with a curve for each noise."""
-    path, parsed = check_output(out, suffixes=PICTURE_SUFFIXES), [*map(parse_noise, noises)]
+    path, norms, dim = Path(settings.out), settings.norms, settings.dim
+    parsed = [*map(parse_noise, settings.noises)]
     figure = Figure(figsize=(4 * len(norms), 3.8), layout="constrained")
     for number, norm in enumerate(norms, 1):
         require_ball(norm, dim)

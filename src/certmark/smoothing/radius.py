@@ -7,6 +7,8 @@ from certmark.errors import InputError, RunError
 from certmark.noise import Noise, parse_noise
 from certmark.noise.splitting import Splitting
 from certmark.randomness import derive_seed, new_secret
+from certmark.settings import job
+from certmark.settings.smoothing import RadiusSettings
 from certmark.smoothing.proofs import ideal_radius, require_ball
 from certmark.stats.radii import Radius
 from certmark.stats.radii.search import search as search_directions
@@ -31,29 +33,29 @@ class RadiusResult:
     notes: tuple[str, ...]
 
 
-def radius(
-    noise: str | Noise,
-    *,
-    norm: float = 2,
-    dim: int,
-    p: float,
-    search: bool = False,
-    seed: int | None = None,
-) -> RadiusResult:
+@job(RadiusSettings)
+def radius(settings: RadiusSettings) -> RadiusResult:
     """The radius in the Lp `norm`, on `dim` pixel values, for a class of probability at least `p`.
 
     It is for the ideal noise. `certify` gives up a little more, for its sampler and for float32.
     """
-    noise = parse_noise(noise)
+    noise, norm, dim, p = parse_noise(settings.noise), settings.norm, settings.dim, settings.p
     require_ball(norm, dim)
-    if not 0 < p < 1:
-        raise InputError(f"--p is a probability, above 0 and below 1, not {p:g}")
+    if settings.compare and settings.plot is None:
+        raise InputError("--compare adds a curve to a plot; give --plot FILE")
     certified, bound = ideal_radius(noise, norm, dim, p)
-    searched, direction = _search(noise, norm, dim, p, seed) if search else (None, None)
+    searched, direction = (
+        _search(noise, norm, dim, p, settings.seed) if settings.search else (None, None)
+    )
     if searched is not None:
         if searched < certified * (1 - _MONTE_CARLO_ERROR):
             raise RunError(f"the search found {searched}, inside the proved {certified}: a bug")
         searched = max(searched, certified)  # anything less is the estimate's own error
+    if settings.plot is not None:
+        from certmark.rendering.radius_curves import plot_radii
+
+        norms = sorted({1, 2, float("inf"), norm})
+        plot_radii(settings.plot, [noise, *settings.compare], norms=norms, dim=dim)
     notes = tuple(_notes(noise, norm, dim, p, certified))
     return RadiusResult(
         certified, bound, searched, direction, str(noise), f"{norm:.15g}", dim, p, notes
