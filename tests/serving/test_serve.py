@@ -93,10 +93,11 @@ def test_every_way_in_gives_certifys_answers(client, owner, tmp_path):
         rows = certmark.certify(model, data, noise="splitting:0.1").certificates
         answers = outputs(client.post(INFER, json=body))
         assert answers["prediction"] == [row.prediction for row in rows] == LABELS.tolist()
-        assert answers["radius"] == [row.radius for row in rows] and min(answers["radius"]) > 0
+        assert answers["model_input_radius"] == [row.radius for row in rows]
+        assert min(answers["radius"]) > 0
     for how in {"content": files[0]}, {"files": {"file": ("a.png", files[0])}}:
         answer = client.post("/classify", **how).json()
-        assert (answer["class_name"], answer["radius"]) == (NAMES[LABELS[0]], rows[0].radius)
+        assert (answer["class_name"], answer["radius"]) == (NAMES[LABELS[0]], answers["radius"][0])
         assert answer["alpha"] == 0 and answer["classifier"]["noise"] == "splitting:0.1"
 
 
@@ -172,6 +173,25 @@ def test_each_request_has_fresh_noise_and_a_sound_radius():
     for each in answers:
         assert (each["prediction"], each["alpha"]) == ([1], [1e-9])
         assert 0 < each["radius"][0] <= 0.4
+
+
+@pytest.mark.parametrize(
+    ("noise", "norm"), [("gaussian:0.25", 2), ("gaussian:0.25", np.inf), ("splitting:0.5", 1)]
+)
+def test_a_small_pictures_radius_holds_in_its_own_pixels(noise, norm):
+    """Enlarging doubles L2 distances. Two pictures of different classes must be out of reach."""
+    darker, lighter = (np.full((6, 6), level, np.uint8) for level in (125, 131))
+    apart = np.linalg.norm(np.full(36, 6 / 255), norm)
+    files = [png(darker, 6), png(lighter, 6)]
+    with serving(half_space(np.ones(144), 0), noise, norm=norm, draws=4000, alpha=1e-6) as client:
+        one, other = (client.post("/classify", content=file).json() for file in files)
+        encoded = [base64.b64encode(file).decode() for file in files]
+        both = outputs(client.post(INFER, json=request(encoded, "BYTES")))
+    assert [one["prediction"], other["prediction"]] == both["prediction"] == [0, 1]
+    assert 0 < one["radius"] + other["radius"] <= apart and 0 < sum(both["radius"]) <= apart
+    if norm == 2:
+        assert one["radius"] == pytest.approx(one["model_input_radius"] / 2, rel=1e-3)
+        assert sum(both["model_input_radius"]) > apart
 
 
 def test_an_abstention_is_no_class():

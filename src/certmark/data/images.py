@@ -24,7 +24,7 @@ _BLOCK_PIXELS = 2**21
 
 
 class Pixels(Protocol):
-    """NCHW images: an array of uint8 or float32, or something that makes uint8 ones when asked."""
+    """NCHW images: an array of uint8 or float32, or something that makes them when asked."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -112,9 +112,10 @@ class Images:
 
     def cached(self) -> "Images":
         """The same images, decoded or drawn just once if there is room, for training on."""
-        if isinstance(self.pixels, np.ndarray | Spilled) or not has_room_for(
-            len(self) * self.dimension
-        ):
+        stays = isinstance(self.pixels, np.ndarray | Spilled) or hasattr(
+            self.pixels, "makes_floats"
+        )
+        if stays or not has_room_for(len(self) * self.dimension):
             return self
         pixels = Spilled(self._stored_blocks(), (len(self), *self.shape))
         return replace(self, pixels=pixels, rows=np.arange(len(self)))

@@ -11,7 +11,7 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from certmark.data.images import Batch
+from certmark.data.images import Images
 from certmark.errors import CertmarkError, InputError
 from certmark.models.endpoints.wire import Malformed, Message
 from certmark.progress import log
@@ -100,11 +100,11 @@ class Service:
             self.limits.check_batch(len(images))
         return inference.reply(asked, self._answers(images), self.name, self.certifier)
 
-    def _answers(self, images: Batch) -> list[Answer]:
-        self.certifier.check(images)
+    def _answers(self, images: Images) -> list[Answer]:
         self._check_budget(len(images))
+        answers = self.certifier.prepare(images)
         try:
-            return self.certifier.answers(images)
+            return answers()
         except CertmarkError as error:  # the model's fault, and its owner's business
             log.error("A request failed: %s", error)
             raise try_later(503, "the model failed; the server's log says why") from None

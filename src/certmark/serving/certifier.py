@@ -1,17 +1,19 @@
 """Certifying the images of one request, by the classifier and the proof that `certify` uses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.data.images import Batch, to_batch
-from certmark.data.pictures import decode_picture
+from certmark.data.conversion import Conversion
+from certmark.data.images import Batch, Images
+from certmark.data.pictures import Pictures, Uploads, conversions, unrounded
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.noise import Noise, sampler_for
+from certmark.noise.grid import GridSampler
 from certmark.randomness import new_secret
 from certmark.smoothing.notes import about_endpoint
 from certmark.smoothing.proofs import proof_for
@@ -35,6 +37,9 @@ class Answer:
     class_name: str | None
     abstained: bool
     radius: float
+    """In the pixels that were sent."""
+    model_input_radius: float
+    """At the model's input. It is larger if a picture had to be enlarged, say."""
     alpha: float
     draws: int
 
@@ -59,6 +64,7 @@ class Certifier:
             raise InputError("the model does not say its input shape; give --input-shape")
         self.shape, self.norm = model.spec.input_shape, f"{norm:.15g}"
         self._proof = proof_for(self._sampler, norm, int(np.prod(self.shape)), (), draws, alpha)
+        self._norm = norm
         self._thresholds, self._cost = (zeta, iota), draws + QUERIES_PER_VERDICT
         model.meter.require_room(QUERIES_AT_START + self._cost, "--draws")
         self._smoothed = Smoothed(model, self._sampler, self.shape, precision)
@@ -71,31 +77,32 @@ class Certifier:
         meter = self._model.meter
         return meter.budget is None or meter.sent + images * self._cost <= meter.budget
 
-    def from_tensor(self, tensor: NDArray[Any]) -> Batch:
-        return self._model.open_data(tensor, labels=False).load(None, ["all"]).batch()
+    def from_tensor(self, tensor: NDArray[Any]) -> Images:
+        return self._model.open_data(tensor, labels=False).load(None, ["all"])
 
-    def from_files(self, files: Sequence[bytes]) -> Batch:
+    def from_files(self, files: Sequence[bytes]) -> Images:
         framing = self._model.spec.framing
-        pictures = [
-            decode_picture(file, self.shape, framing=framing, most_pixels=MOST_UPLOAD_PIXELS)
-            for file in files
-        ]
-        return to_batch(np.stack(pictures))
+        images = Images.of(Pictures(Uploads(files), self.shape, framing, MOST_UPLOAD_PIXELS))
+        return unrounded(images) if isinstance(self._sampler, GridSampler) else images
 
-    def check(self, images: Batch) -> None:
-        self._sampler.check([images])
+    def prepare(self, images: Images) -> Callable[[], list[Answer]]:
+        """Refuses what is wrong with the images. What then goes wrong is the model's fault."""
+        batch, ways = images.batch(), conversions(images)
+        self._sampler.check([batch])
+        return lambda: self._answers(batch, ways)
 
-    def answers(self, images: Batch) -> list[Answer]:
+    def _answers(self, batch: Batch, ways: Sequence[Conversion]) -> list[Answer]:
         jobs = (
             (index, image, with_thresholds(self._proof.sample(None), *self._thresholds))
-            for index, image in enumerate(images)
+            for index, image in enumerate(batch)
         )
         # Whoever knew the noise could build an image on which the votes mislead.
         verdicts = dict(self._smoothed.sample(jobs, new_secret("serve", None), 0))
-        return [self._answer(verdicts[index]) for index in range(len(images))]
+        return [self._answer(verdicts[index], way) for index, way in enumerate(ways)]
 
-    def _answer(self, verdict: Verdict) -> Answer:
+    def _answer(self, verdict: Verdict, conversion: Conversion) -> Answer:
         number, names = verdict.prediction, self._model.spec.class_names or ()
         name = None if number is None else names[number] if number < len(names) else str(number)
-        radius, _ = self._proof.radius(verdict)
-        return Answer(number, name, number is None, radius, self.alpha, verdict.draws)
+        at_input, _ = self._proof.radius(verdict)
+        radius = conversion.radius(at_input, self._norm)
+        return Answer(number, name, number is None, radius, at_input, self.alpha, verdict.draws)

@@ -21,6 +21,7 @@ OUTPUTS = {
     "radius": "FP64",
     "alpha": "FP64",
     "draws": "INT64",
+    "model_input_radius": "FP64",
 }
 _ON_ABSTAINING = {"prediction": -1, "class_name": ""}  # a tensor has no null
 
