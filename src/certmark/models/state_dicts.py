@@ -1,11 +1,11 @@
 """Finding a module's weights in a file as people save it. Reading one runs no code."""
 
 import re
-import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -14,46 +14,48 @@ from torch import nn
 
 from certmark.errors import InputError, one_line, reading
 from certmark.models.card import Card, card_in
+from certmark.models.checkpoints import SAVE_A_STATE_DICT, Opaque, read_checkpoint
 
 Tensors = dict[str, torch.Tensor]
 
 _DEEPEST_ENTRY = 4
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DataParallel and torch.compile
 
-# What training scripts keep beside the weights: options, paths, scores and random states.
-_BYSTANDERS = [
-    "argparse.Namespace",
-    "builtins.dict",
-    "builtins.frozenset",
-    "builtins.int",
-    "builtins.list",
-    "builtins.range",
-    "datetime.datetime",
-    "datetime.timedelta",
-    "numpy.dtype",
-    "numpy.ndarray",
-    "types.SimpleNamespace",
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *(
-        f"{place}.{kind}Path"
-        for place in ("pathlib", "pathlib._local")
-        for kind in ("Posix", "Windows")
-    ),
+# These change no answer: the counters of BatchNorm, thop and AveragedModel, and a loss's weights.
+_COUNTER = re.compile(r"(?<![^.])(num_batches_tracked|total_ops|total_params|n_averaged)$")
+_OF_A_LOSS = re.compile(
+    r"(?<![^.])((train|val|test|ce|bce)?_)?(criterion|loss)(_fn|_fct|_func|_function|_module)?"
+    r"\.(pos_)?weight$"
+)
+
+# These do, so a module that has no place for them is another model.
+_LORA = re.compile(r"(?<![a-z])lora(?![a-z])")
+_CURES = {
+    _LORA.pattern: "a LoRA adapter's; merge it into the weights, and save those",
+    r"activation_post_process|fake_quant": "from quantisation-aware training; give a module "
+    "that is prepared in the same way, or export the model to ONNX",
+    r"_packed_params|zero_point": "a quantised model's; give a module that is quantised in the "
+    "same way, or export the model to ONNX",
+    r"(?<![^.])parametrizations\.|weight_u$": "a parametrization's; give a module that has it, "
+    "or remove it before saving",
+}
+
+
+def _masked(weight: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return weight * mask.expand_as(weight)
+
+
+def _normed(direction: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
+    return direction * length / direction.square().sum_to_size(length.shape).sqrt()
+
+
+# One factor's name, the weight's, the other factor's, and their product: torch.nn.utils.prune,
+# and the older and the newer weight_norm.
+_FACTORS = [
+    (r"(.+)_orig", r"\1", r"\1_mask", _masked),
+    (r"(.+)_v", r"\1", r"\1_g", _normed),
+    (r"((.*)parametrizations\.(\w+)\.original)1", r"\2\3", r"\g<1>0", _normed),
 ]
-
-
-class _Ignored:
-    """Built in the place of each bystander, so that not even their code runs."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
 
 
 def file_and_part(path: Path) -> tuple[Path, str | None]:
@@ -69,6 +71,8 @@ class Weights:
     path: Path
     entries: dict[str, Tensors]
     """Each dict of tensors in the file, by its dotted place there."""
+    metadata: dict[str, Any]
+    """What PyTorch keeps with a state dict, by the same places."""
     card: Card | None
     """If certmark wrote the file."""
 
@@ -79,51 +83,87 @@ class Weights:
             raise InputError(f"--weights is a file, and {path} is a folder")
         with reading(path, "weights"):
             if path.suffix.lower() == ".safetensors":
-                content, metadata = read_safetensors(path)
+                content, header = read_safetensors(path)
             else:
-                content, metadata = _read_pickled(path), {}
-            entries, card = dict(_entries(content)), card_in(metadata, path)
+                content, header = read_checkpoint(path), {}
+            found, card = dict(_dicts(content)), card_in(header, path)
+        entries = {place: state for place, each in found.items() if (state := _state_in(each))}
         if part is not None:
             entries = {part: tensors} if (tensors := _under(part, entries)) else {}
         if not entries:
-            raise InputError(f"{path} holds no state dict" + f" under {part!r}" * bool(part))
-        return Weights(path, entries, card)
+            where = f" under {part!r}" * bool(part)
+            raise InputError(f"{path} holds no state dict{where}; {SAVE_A_STATE_DICT}")
+        metadata = {place: getattr(each, "_metadata", None) for place, each in found.items()}
+        return Weights(path, entries, metadata, card)
 
     def for_module(self, module: nn.Module) -> Tensors:
-        """The entry that has the most of the module's tensors, under the module's names."""
-        wanted = module.state_dict().keys()
-        renamed = {place: _renamed(tensors, wanted) for place, tensors in self.entries.items()}
-        shared = {place: len(wanted & tensors.keys()) for place, tensors in renamed.items()}
+        """The entry that has the most of the module's tensors, as the module would save it."""
+        own = module.state_dict()
+        names = {_WRAPPERS.sub("", name): name for name in own}
+        fits = {place: _fitted(tensors, own, names) for place, tensors in self.entries.items()}
+        shared = {place: len(own.keys() & tensors.keys()) for place, (_, tensors) in fits.items()}
         most = max(shared.values())
-        first, *rivals = (place for place in renamed if shared[place] == most)
-        for rival in rivals if most else ():
-            if not _equal(renamed[first], renamed[rival]):
+        if own and not most:
+            raise InputError(
+                f"the weights in {self.path} do not fit the model: none is named as its "
+                f"{next(iter(own))!r} is{self._hint(own) or f'; {SAVE_A_STATE_DICT}'}"
+            )
+        first, *rivals = (place for place in fits if shared[place] == most)
+        prefix, tensors = fits[first]
+        for rival in rivals:
+            if not _equal(tensors, fits[rival][1]):
                 raise InputError(
                     f"{self.path} holds weights under both {first!r} and {rival!r}; "
                     f"choose, as in --weights '{self.path}#{rival}'"
                 )
-        return renamed[first]
+        counters = {name: value for name, value in own.items() if _COUNTER.search(name)}
+        state = OrderedDict(counters | tensors)
+        # Names that are all the module's own, with no word of a version, are of its own version.
+        known = getattr(own, "_metadata", {})
+        metadata = dict(known) if state.keys() == own.keys() else {}
+        versions = self._versions(first)
+        for name, facts in known.items():
+            if (version := versions.get(_dotted(first, prefix + name))) is not None:
+                metadata[name] = facts | {"version": version}
+        vars(state)["_metadata"] = metadata
+        return state
 
     def fill(self, module: nn.Module) -> None:
         """The module keeps its own precision."""
-        tensors = self.for_module(module)
+        own, state = module.state_dict(), self.for_module(module)
+        misfit = f"the weights in {self.path} do not fit the model"
+        everywhere = (name for tensors in self.entries.values() for name in tensors)
+        adapters = [] if any(map(_LORA.search, own)) else [*filter(_LORA.search, everywhere)]
+        for name in [*adapters, *state]:  # an adapter may be saved beside its model
+            if cause := _objection(name, state.get(name), own):
+                raise InputError(f"{misfit}: {name!r} is {cause}")
         try:
-            module.load_state_dict(tensors)
-        except RuntimeError as error:
-            part = self._part_with(next(iter(module.state_dict()), ""))
-            hint = f"; to use only part of them, give --weights '{self.path}#{part}'" * bool(part)
-            raise InputError(
-                f"the weights in {self.path} do not fit the model: {one_line(error)}{hint}"
-            ) from None
+            module.load_state_dict(state)
+        except Exception as error:  # a module's own loader may raise anything
+            raise InputError(f"{misfit}: {one_line(error)}{self._hint(own)}") from None
 
-    def _part_with(self, name: str) -> str | None:
-        """Where the tensor `name` is, if that is in a larger model."""
+    def _versions(self, place: str) -> dict[str, int]:
+        """Of each saved module, by its dotted place in the file. A wrapper's gives way."""
+        return {
+            _dotted(outer, name): facts["version"]
+            for outer, metadata in self.metadata.items()
+            if isinstance(metadata, dict) and _dotted(place).startswith(_dotted(outer))
+            for name, facts in metadata.items()
+            if isinstance(name, str) and isinstance(facts, dict)
+            if isinstance(facts.get("version"), int)
+        }
+
+    def _hint(self, own: Tensors) -> str:
+        """Where the module's first tensor is, if that is in a larger model."""
+        ending = f".{next(iter(own), '')}"
         for place, tensors in self.entries.items():
-            for longer in tensors:
-                prefix = longer.removesuffix(f".{name}")
-                if prefix != longer and not all(each.startswith(prefix) for each in tensors):
-                    return f"{place}.{prefix}".removeprefix(".")
-        return None
+            prefix = next(
+                (name.removesuffix(ending) for name in tensors if name.endswith(ending)), ""
+            )
+            if not all(name.startswith(prefix) for name in tensors):
+                part = f"{place}.{prefix}".removeprefix(".")
+                return f"; to use only part of them, give --weights '{self.path}#{part}'"
+        return ""
 
 
 def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
@@ -132,43 +172,38 @@ def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
         return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
 
 
-def _read_pickled(path: Path) -> Any:
-    refusal = InputError(
-        f"{path} holds more than tensors and plain values, and loading it could run code; "
-        "save it with torch.save(model.state_dict(), FILE), or export the model to ONNX"
-    )
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(
-                name.endswith(("constants.pkl", "archive_format")) for name in archive.namelist()
-            ):
-                raise refusal  # TorchScript or .pt2
-    try:
-        with torch.serialization.safe_globals([(_Ignored, name) for name in _BYSTANDERS]):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except UnpicklingError:
-        raise refusal from None
-
-
-def _entries(content: Any) -> Iterator[tuple[str, Tensors]]:
+def _dicts(content: Any) -> Iterator[tuple[str, dict[Any, Any]]]:
     """Level by level, and each dict once: a pickle's dicts can hold each other."""
-    level: list[tuple[tuple[str, ...], Any]] = [((), content)]
-    seen = set()
+    level, seen = [("", content)], set()
     for _ in range(_DEEPEST_ENTRY):
         deeper = []
         for place, entry in level:
-            if isinstance(entry, Mapping) and id(entry) not in seen:
+            if isinstance(entry, dict) and id(entry) not in seen:
                 seen.add(id(entry))
-                named = {name: value for name, value in entry.items() if isinstance(name, str)}
-                state = {name: value for name, value in named.items() if _is_state(name, value)}
-                if state:
-                    yield ".".join(place), state
-                deeper += [((*place, name), value) for name, value in named.items()]
+                yield place[1:], entry
+                deeper += [
+                    (f"{place}.{name}", value)
+                    for name, value in entry.items()
+                    if isinstance(name, str) and isinstance(value, dict)
+                ]
         level = deeper
 
 
-def _is_state(name: str, value: object) -> bool:
-    return isinstance(value, torch.Tensor) or name.endswith("_extra_state")
+def _state_in(entry: dict[Any, Any]) -> Tensors:
+    """Tensors, readable or not, and the other values that PyTorch's modules save."""
+    return {
+        name: value
+        for name, value in entry.items()
+        if isinstance(name, str)
+        if isinstance(value, torch.Tensor)
+        or (isinstance(value, Opaque) and "._rebuild_" in value.name)
+        or (value is None and name.endswith("bias"))
+        or name.endswith(("_extra_state", "_packed_params", "_packed_params.dtype"))
+    }
+
+
+def _dotted(*parts: str) -> str:
+    return _WRAPPERS.sub("", "".join(f"{part.rstrip('.')}." for part in parts if part))
 
 
 def _under(part: str, entries: dict[str, Tensors]) -> Tensors:
@@ -183,27 +218,71 @@ def _under(part: str, entries: dict[str, Tensors]) -> Tensors:
     }
 
 
-def _renamed(tensors: Tensors, wanted: Collection[str]) -> Tensors:
-    """Only a prefix that all the names share is dropped, so no tensor is ever left out."""
-    if all(name in wanted for name in tensors):
-        return tensors
-    own = {_WRAPPERS.sub("", name): name for name in wanted}
+def _fitted(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tuple[str, Tensors]:
+    """The prefix to drop, and the tensors without it. Only one that all share can be dropped."""
     plain = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
-    if len(own) < len(wanted) or len(plain) < len(tensors):
-        return tensors
-    parts = next(iter(plain)).split(".")[:-1][:_DEEPEST_ENTRY]
+    if tensors.keys() <= own.keys() or len(names) < len(own) or len(plain) < len(tensors):
+        return "", _cleaned(tensors, own)
+    needed = [name for name in plain if not _is_harmless(name)] or [""]
+    parts = needed[0].split(".")[:-1][:_DEEPEST_ENTRY]
     prefixes = ("".join(f"{part}." for part in parts[:count]) for count in range(len(parts) + 1))
-    prefix = max(
-        (each for each in prefixes if all(name.startswith(each) for name in plain)),
-        key=lambda each: sum(name.removeprefix(each) in own for name in plain),
-    )
-    return {own.get(name.removeprefix(prefix), name): tensor for name, tensor in plain.items()}
+    fits = []
+    for prefix in prefixes:
+        if all(name.startswith(prefix) for name in needed):
+            inside = {n.removeprefix(prefix): t for n, t in plain.items() if n.startswith(prefix)}
+            fits.append((prefix, _cleaned({names.get(n, n): t for n, t in inside.items()}, own)))
+    return max(fits, key=lambda fit: len(own.keys() & fit[1].keys()))
+
+
+def _is_harmless(name: str) -> bool:
+    return bool(_COUNTER.search(name) or _OF_A_LOSS.search(name))
+
+
+def _cleaned(saved: Tensors, own: Tensors) -> Tensors:
+    """Without harmless extras, and with each weight whole that a tool keeps in two factors."""
+    tensors = {
+        name: value for name, value in saved.items() if name in own or not _is_harmless(name)
+    }
+    for name, value in [*tensors.items()]:
+        if not isinstance(value, torch.Tensor):
+            continue
+        if value.is_sparse and not getattr(own.get(name), "is_sparse", True):
+            tensors[name] = value.to_dense()
+        for pattern, whole_name, other_name, product in _FACTORS:
+            if found := re.fullmatch(pattern, name):
+                whole, other = found.expand(whole_name), found.expand(other_name)
+                wanted = whole in own and whole not in tensors and name not in own
+                if wanted and isinstance(factor := tensors.get(other), torch.Tensor):
+                    with suppress(RuntimeError):  # other shapes: they stay, and are refused
+                        tensors[whole] = product(value.double(), factor.double())
+                        del tensors[name], tensors[other]
+    return tensors
+
+
+def _objection(name: str, value: Any, own: Tensors) -> str | None:
+    """Why a saved value can be neither loaded nor left out."""
+    if name not in own:
+        return next((cure for kind, cure in _CURES.items() if re.search(kind, name)), None)
+    waiting, seen = [value], set()
+    while waiting:
+        if isinstance(each := waiting.pop(), Opaque):
+            return f"made by {each.name}, which could run code; save only tensors and plain values"
+        if isinstance(each, dict | list | tuple) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += [*each, *each.values()] if isinstance(each, dict) else each
+    both = isinstance(value, torch.Tensor) and isinstance(own[name], torch.Tensor)
+    if both and value.dtype == torch.int8 and own[name].is_floating_point():
+        return "in int8, and has no scale; save the weights in floating point"
+    return None
 
 
 def _equal(first: Tensors, second: Tensors) -> bool:
     return first.keys() == second.keys() and all(
-        isinstance(tensor, torch.Tensor)
-        and isinstance(second[name], torch.Tensor)
-        and tensor.equal(second[name])
+        tensor is second[name]
+        or (
+            isinstance(tensor, torch.Tensor)
+            and isinstance(second[name], torch.Tensor)
+            and tensor.equal(second[name])
+        )
         for name, tensor in first.items()
     )
