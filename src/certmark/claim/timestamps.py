@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from asn1crypto import cms, tsp  # noqa: F401  # tsp teaches cms the timestamp's types
+from asn1crypto import cms, tsp
 from cryptography import x509
 from rfc3161_client import (
     HashAlgorithm,
     TimestampRequestBuilder,
     TimeStampResponse,
-    VerificationError,
     VerifierBuilder,
     decode_timestamp_response,
 )
@@ -57,14 +56,14 @@ def stamp_of(claim: Claim) -> Stamp:
 
 
 def trusted_stamp(claim: Claim, authorities: list[x509.Certificate]) -> Stamp:
-    stamp, verifier = stamp_of(claim), VerifierBuilder(roots=authorities).build()
+    stamp, reply = stamp_of(claim), _reply(claim)
     try:
-        verifier.verify_message(_reply(claim), claim.stamped_message)
-    except (VerificationError, ValueError) as error:
+        VerifierBuilder(roots=authorities).build().verify_message(reply, claim.stamped_message)
+        _check_signer(reply)
+    except Exception as error:  # three libraries read the certificates, each with its own errors
         raise Broken(
             f"the timestamp is not from an authority that you trust ({one_line(error, 120)})"
         ) from None
-    _check_signer(_reply(claim))
     return stamp
 
 
@@ -87,8 +86,16 @@ def _reply(claim: Claim) -> TimeStampResponse:
     if claim.timestamp is None:
         raise Broken("the claim has no timestamp; get one with `certmark claim stamp`")
     try:
-        reply = decode_timestamp_response(bytes.fromhex(claim.timestamp))
+        reply = decode_timestamp_response(_in_der_order(bytes.fromhex(claim.timestamp)))
         reply.tst_info  # noqa: B018  # a refusal has none
-    except ValueError as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise Broken(f"the timestamp is no granted RFC 3161 reply: {one_line(error)}") from None
     return reply
+
+
+def _in_der_order(reply: bytes) -> bytes:
+    """Many authorities list their certificates from signer to root, and the library takes only a
+    sorted set. The list is not signed, and no other byte moves."""
+    held = tsp.TimeStampResp.load(reply)["time_stamp_token"]["content"]["certificates"]
+    listed = [each.dump() for each in held]
+    return reply.replace(b"".join(listed), b"".join(sorted(listed)), 1)
