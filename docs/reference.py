@@ -9,6 +9,7 @@ import typer
 
 import certmark
 from certmark.cli import app
+from certmark.settings import Settings
 
 CLI = """# Command line
 
@@ -16,9 +17,10 @@ CLI = """# Command line
 """
 API = """# Python API
 
-`make docs` writes this page from the code. Arguments mean what the [options](cli.md) of that name
-do. A `model` is any [MODEL](models.md), and `data` any [DATA](data.md). Bad input raises
-`certmark.InputError`, and a failed run `certmark.RunError`; both are `certmark.CertmarkError`s.
+`make docs` writes this page from the code. Where it names an [option](cli.md), such as `--data`,
+it means the argument of that name. A `model` is any [MODEL](models.md), and `data` any
+[DATA](data.md). Bad input raises `certmark.InputError`, and a failed run `certmark.RunError`;
+both are `certmark.CertmarkError`s.
 """
 
 
@@ -37,14 +39,17 @@ def row(parameter):
     meaning = parameter.help or ""
     if option and parameter.required:
         meaning += " Required."
-    elif option and parameter.default not in (None, (), []) and not parameter.is_flag:
+    elif option and parameter.default not in (None, (), [], "") and not parameter.is_flag:
         meaning += f" Default: {parameter.default}."
-    cells = f"`{' '.join(words)}`", meaning
-    return "| " + " | ".join(each.replace("|", "\\|") for each in cells) + " |"
+    return line(" ".join(words), meaning)
 
 
-def table(rows):
-    return "\n".join(["| Option | Meaning |", "|---|---|", *rows])
+def line(name, meaning):
+    return "| " + " | ".join(each.replace("|", "\\|") for each in (f"`{name}`", meaning)) + " |"
+
+
+def table(rows, kind="Option"):
+    return "\n".join([f"| {kind} | Meaning |", "|---|---|", *rows])
 
 
 def cli_page():
@@ -60,13 +65,32 @@ def cli_page():
     return "\n".join(parts)
 
 
+def descendants(kind):
+    return [each for child in kind.__subclasses__() for each in (child, *descendants(child))]
+
+
+def settings_of(thing):
+    """The class that `job` was given, or else the one that is named after the function."""
+    first = next(iter(inspect.signature(inspect.unwrap(thing)).parameters.values()), None)
+    name = thing.__name__.removeprefix("load_").title().replace("_", "") + "Settings"
+    found = (
+        each
+        for each in descendants(Settings)
+        if each.__name__ == name or (first and each is first.annotation)
+    )
+    return next(found, None)
+
+
 def entry(name, thing):
     signature = inspect.signature(thing)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     call = signature.replace(parameters=bare, return_annotation=signature.empty)
-    text = inspect.cleandoc(thing.__doc__ or "")
+    text = inspect.cleandoc(thing.__doc__ or "").partition("Arguments:")[0].strip()
     parts = [f"## `certmark.{name}`\n", f"`{name}{re.sub(r'<.*?>', '...', str(call))}`\n"]
     parts += [] if text.startswith(f"{thing.__name__}(") or not text else [f"{text}\n"]
+    if settings := settings_of(thing):
+        helps = {each.name: each.option.help for each in settings.described()}
+        parts += [table([line(each, helps[each]) for each in signature.parameters], "Argument"), ""]
     if dataclasses.is_dataclass(result := signature.return_annotation):
         fields = ", ".join(f"`{each.name}`" for each in dataclasses.fields(result))
         parts.append(f"Returns `{result.__name__}`: {fields}.\n")

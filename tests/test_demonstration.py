@@ -46,3 +46,14 @@ def test_the_readmes_examples_run_on_the_demos_files(demo, monkeypatch):
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
     assert names["verdict"].match and names["result"].certified_accuracy[0].accuracy > 0.5
+
+
+def test_a_second_demo_keeps_the_first_unless_asked_and_always_its_key(tmp_path, monkeypatch):
+    monkeypatch.setattr("certmark.demonstration._run", lambda folder, *_: folder)
+    for name in "marked.safetensors", "owner.key", "notes.txt":
+        (tmp_path / name).write_text(name)
+    assert certmark.demo(tmp_path) == tmp_path / "run-2"
+    assert (tmp_path / "marked.safetensors").exists()
+    assert certmark.demo(tmp_path, overwrite=True) == tmp_path
+    kept = {each.name: each.read_text() for each in tmp_path.glob("*.*")}
+    assert kept == {"owner-2.key": "owner.key", "notes.txt": "notes.txt"}

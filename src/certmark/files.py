@@ -243,8 +243,10 @@ def _names(path: Path, descriptor: int) -> bool:
 
 
 def _same(one: Path, other: Path) -> bool:
-    both = one.exists() and other.exists()
-    return one.samefile(other) if both else one.resolve() == other.resolve()
+    try:
+        return one.samefile(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _is_empty(path: Path) -> bool:

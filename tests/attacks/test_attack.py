@@ -1,3 +1,7 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +13,7 @@ from certmark import InputError, RunError
 from certmark.attacks import inputs
 from certmark.attacks.fine_tuning import reset
 from certmark.attacks.table import ATTACKS, Row
-from certmark.attacks.thief import Thief
+from certmark.attacks.thief import Surrogate, Thief
 
 DATA = {"train": task(1000), "test": task(400, seed=1)}
 
@@ -38,9 +42,9 @@ def thief(marked, tmp_path_factory):
 def test_each_attack_changes_the_answers_keeps_a_working_model_and_spares_the_original(name, thief):
     thief = thief()
     before = thief.model.query(thief.test.batch()).logits
-    loot = ATTACKS[name].run(thief)
-    test = loot.test or thief.test
-    answers = loot.served().query(test.batch())
+    surrogate = ATTACKS[name].run(thief)
+    test = surrogate.test or thief.test
+    answers = surrogate.served().query(test.batch())
     if name != "flip":  # the toy task's classes are not symmetric
         assert np.mean(answers.labels == test.labels) > 0.5
     assert answers.logits.shape != before.shape or not np.allclose(
@@ -78,12 +82,12 @@ def test_the_command_resumes_and_tests_innocent_models(
         ran.append(len(thief.labelled))
         raise KeyboardInterrupt if len(ran) == 1 else RunError("diverged")
 
-    monkeypatch.setitem(ATTACKS, "flaky", Row(flaky))
+    monkeypatch.setitem(ATTACKS, "flaky", Row("", flaky))
     files = marked.key, data
     model = certmark.load_model(owner.code, weights=marked.out)
     with pytest.raises(KeyboardInterrupt):
         certmark.attack(model, *files, attacks=["bit-depth", "flaky"], out="attacks.json")
-    monkeypatch.setitem(ATTACKS, "bit-depth", Row(lambda _: pytest.fail("ran twice")))
+    monkeypatch.setitem(ATTACKS, "bit-depth", Row("", lambda _: pytest.fail("ran twice")))
     words = "attack", owner.code, "--weights", marked.out, "--key", marked.key, "--data", data
     words += "--attacks", "Bit_Depth, flaky,none", "--innocent", own_file
     result = cli(*words, "--json").json
@@ -93,6 +97,42 @@ def test_the_command_resumes_and_tests_innocent_models(
     assert not result["innocent"][0]["match"] and "only 1,000 new images" in result["notes"][0]
     assert "survived" in cli(*words).out
     assert [path.name for path in tmp_path.iterdir()] == ["attacks.json"]
+
+
+def test_trials_are_locked_for_a_run_and_started_afresh_only_if_asked(
+    marked, tmp_path, monkeypatch
+):
+    out, ran = tmp_path / "attacks.json", []
+
+    def run(**options):
+        return certmark.attack(marked.model, marked.key, DATA, attacks=["none"], out=out, **options)
+
+    def meets_a_second_run(thief):
+        with ThreadPoolExecutor() as pool:
+            ran.append(pool.submit(run).exception())
+        return Surrogate(thief.model)
+
+    monkeypatch.setitem(ATTACKS, "none", Row("", meets_a_second_run))
+    out.write_text("theirs")
+    with pytest.raises(InputError, match="is not from attack"):
+        run()
+    counts = [run(overwrite=overwrite) and len(ran) for overwrite in (True, False, True)]
+    assert counts == [1, 1, 2] and all("another run is using" in str(each) for each in ran)
+
+
+def test_trials_of_the_first_release_are_resumed(tmp_path, monkeypatch):
+    samples = Path(__file__).parents[1] / "samples"
+    out = shutil.copy(samples / "results/resumable-trials.json", tmp_path)
+    monkeypatch.setitem(ATTACKS, "none", Row("", lambda _: pytest.fail("ran again")))
+    model, key = samples / "version-1/acme.safetensors", samples / "version-1/owner.key"
+    assert certmark.attack(model, key, DATA, attacks=["none"], out=out).attacks[0].match
+
+
+def test_an_innocent_model_needs_no_file(marked, owner):
+    result = certmark.attack(
+        marked.model, marked.key, DATA, attacks=["none"], innocent=[owner.module]
+    )
+    assert [(each.name, each.match) for each in result.innocent] == [("innocent 1", False)]
 
 
 def test_transfer_says_that_nothing_can_be_shown(marked):

@@ -136,3 +136,10 @@ def test_every_command_is_a_function_of_the_same_name(cli):
     ]
     names = [getattr(certmark, name).__name__.removeprefix("certmark.") for name in commands]
     assert len(commands) >= 14 and names == commands
+
+
+def test_a_plot_replaces_a_file_only_if_asked(cli, tmp_path):
+    (plot := tmp_path / "radii.svg").write_text("theirs")
+    words = "radius", "--noise", "gaussian:1", "--dim", 4, "--p", 0.9, "--plot", plot
+    assert cli(*words).status == 2 and plot.read_text() == "theirs"
+    assert cli(*words, "--overwrite").status == 0 and "<svg" in plot.read_text()

@@ -67,17 +67,30 @@ def test_a_recipe_writes_its_figures_beside_the_papers_and_shares_models(sets, s
 def test_an_interrupted_recipe_goes_on(sets, small, tmp_path, monkeypatch):
     train, started = Trained.run, []
 
-    def interrupted(job, lab, folder):
+    def interrupted(job, lab):
         started.append(job.data.name)
         if len(started) == 2:
             raise KeyboardInterrupt
-        return train(job, lab, folder)
+        return train(job, lab)
 
     monkeypatch.setattr(Trained, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         reproduce("watermark-table-1", data=sets, out=tmp_path)
     assert len(reproduce("watermark-table-1", data=sets, out=tmp_path).rows) == 9
     assert started == ["cifar10", "cifar100", "cifar100", "tiny-imagenet"]
+
+
+def test_a_table_of_another_run_is_replaced_only_if_asked(sets, small, tmp_path):
+    (table := tmp_path / "cpu/watermark-table-1.md").parent.mkdir()
+    table.write_text("theirs")
+    with pytest.raises(InputError, match=r"table-1\.md exists"):
+        reproduce("watermark-table-1", data=sets, out=tmp_path)
+    assert table.read_text() == "theirs" and not finished(tmp_path)
+    reproduce("watermark-table-1", data=sets, out=tmp_path, overwrite=True)
+    next(iter(finished(tmp_path))).unlink()  # as if killed between a model and its record
+    with pytest.raises(InputError, match=r"table-1\.json exists"):
+        reproduce("watermark-table-1", data=sets, out=tmp_path)
+    assert reproduce("watermark-table-1", data=sets, out=tmp_path, overwrite=True).rows
 
 
 def test_a_trial_keeps_to_itself_and_judges_nothing(sets, tmp_path):

@@ -3,6 +3,7 @@ import csv
 import json
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -17,7 +18,7 @@ from servers import Server
 
 import certmark
 from certmark.attacks.table import ATTACKS
-from certmark.rendering.sections.attacks import IN_PLAIN_WORDS
+from certmark.rendering.saving import as_saved
 from certmark.watermark.key_file import open_key
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "results"
@@ -59,7 +60,7 @@ def sample(name, **changes):
 @pytest.fixture
 def page(tmp_path):
     return lambda *results, **options: Page(
-        certmark.report(*results, out=tmp_path / "page.html", **options).out
+        certmark.report(*results, out=tmp_path / "page.html", overwrite=True, **options).out
     )
 
 
@@ -105,7 +106,8 @@ def test_saved_results_keep_opening_as_one_page_that_leads_with_the_verdict(cli,
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_result_opens_as_a_shell_on_windows_saves_it(encoding):
     Path("v.json").write_text(json.dumps(sample("verify"), indent=2), encoding, newline="\r\n")
-    assert certmark.report("v.json").verdicts == certmark.report(sample("verify")).verdicts
+    expected = certmark.report(sample("verify"), out="expected.html").verdicts
+    assert certmark.report("v.json").verdicts == expected
 
 
 def test_certify_writes_a_report_with_samples_and_no_secret(cli, own_file, data):
@@ -135,13 +137,15 @@ def test_verify_writes_a_report_with_neither_secret_nor_probe(cli, owner, marked
         assert ran.status == status and verdict in shown.text and "the suspect" in shown.chart_text
         assert ("owner's honesty" in shown.text) == (status == 0)
         assert open_key(marked.key).secret.hex() not in shown.source and not shown.pictures("png")
+        Path("r.html").unlink()
 
 
 def test_attack_and_audit_privacy_write_reports(cli, owner, marked, data):
     model = owner.code, "--weights", marked.out, "--data", data, "--report", "r.html"
     assert cli("attack", *model, "--key", marked.key, "--attacks", "none,bit-depth").status == 0
     assert "survived 1 of 1 attack." in Page(Path("r.html")).text
-    assert cli("audit-privacy", *model, "--limit", 200, "--seed", 0).status == 0
+    audit = "audit-privacy", *model, "--limit", 200, "--seed", 0
+    assert [cli(*audit).status, cli(*audit, "--overwrite").status] == [2, 0]
     assert "Guessing gives 50%" in Page(Path("r.html")).text
 
 
@@ -261,8 +265,41 @@ def test_an_innocent_model_that_matches_is_not_passed_over(page):
     assert "In doubt" in page(attack).text
 
 
-def test_every_attack_is_explained():
-    assert IN_PLAIN_WORDS.keys() == ATTACKS.keys()
+def test_every_attack_is_explained(page):
+    attack = sample("attack")
+    attack["attacks"] = [attack["attacks"][0] | {"name": name} for name in ATTACKS]
+    text = page(attack).text
+    assert all(row.words and row.words in text for row in ATTACKS.values())
+
+
+def test_a_report_replaces_another_only_if_asked(cli):
+    words = "report", SAMPLES / "verify.json", "--csv", "t.csv"
+    for name in "report.html", "t.csv":
+        Path(name).write_text("theirs")
+        ran = cli(*words)
+        assert ran.status == 2 and f"{name} exists" in ran.err
+        assert {each.name: each.read_text() for each in Path().iterdir()} == {name: "theirs"}
+        Path(name).unlink()
+    assert [cli(*words, *more).status for more in ([], [], ["--overwrite"])] == [0, 2, 0]
+
+
+def test_a_resumed_run_replaces_its_own_page_and_no_other(cli, own_file, data):
+    words = "certify", own_file, "--data", data, *QUICK, "--report", "r.html"
+    assert cli(*words, "--out", "rows.jsonl").status == 0
+    assert cli(*words, "--out", "rows.jsonl", "--limit", 9).status == 0
+    ran = cli(*words, "--out", "other.jsonl")
+    assert ran.status == 2 and "r.html exists" in ran.err and not Path("other.jsonl").exists()
+    assert "of 9 images" in Page(Path("r.html")).text
+
+
+def test_a_saved_result_finds_its_sample_among_the_rows_of_a_larger_one(page, own_file, data):
+    options = {"noise": "gaussian:0.25", "draws": 300, "seed": 0}
+    whole = certmark.certify(own_file, data, out="rows.jsonl", limit=6, **options)
+    part = replace(whole, certificates=whole.certificates[1::2], images=3)
+    shown = page(as_saved(part, None), csv="t.csv")
+    with Path("t.csv").open(encoding="utf-8-sig", newline="") as file:
+        indices = [int(row["index"]) for row in csv.DictReader(file)]
+    assert "not found" not in shown.text and indices == [row.index for row in part.certificates]
 
 
 def test_only_runs_in_one_norm_on_the_same_images_are_combined(page, own_file, data):
@@ -342,6 +379,6 @@ def test_a_damaged_result_gives_a_page_or_is_refused_as_bad_input(name, choose):
         value = parent[place]
     parent[place] = choose.draw(st.sampled_from([None, -1, "x", [], {}, [{}], float("nan"), 1e9]))
     try:
-        assert certmark.report([saved]).verdicts
+        assert certmark.report([saved], overwrite=True).verdicts
     except certmark.InputError as error:
         assert "the dict" in str(error)

@@ -13,23 +13,23 @@ import numpy as np
 
 from certmark.attacks.results import Outcome, add_result, read_results
 from certmark.attacks.table import ATTACKS
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.holdout import divide, every_nth
 from certmark.data.images import Images
 from certmark.data.loading import FOR_TRAINING, DataLike
-from certmark.errors import CertmarkError, InputError, require_at_least, require_error_rate
-from certmark.files import PathLike, check_output
+from certmark.errors import CertmarkError, InputError, writing
+from certmark.files import check_output
 from certmark.models.accuracy import sound_accuracy
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
-from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.loading import as_classifier
 from certmark.progress import log
 from certmark.randomness import digest
+from certmark.settings import job
+from certmark.settings.evaluation import AttackSettings
 from certmark.training.train import labelled
 from certmark.training.trainable import has_weights
-from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
-from certmark.watermark.scheme import Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.tuning import measured_accuracy
 from certmark.watermark.verify import UNPROVED_NOTE, verify
@@ -54,58 +54,49 @@ class AttackResult:
     notes: tuple[str, ...]
 
 
-def attack(
-    model: ModelLike,
-    key: PathLike | Key,
-    data: DataLike,
-    *,
-    attacks: Sequence[str] | None = None,
-    out: PathLike | None = None,
-    images: DataLike | None = None,
-    outside: DataLike | None = None,
-    innocent: Sequence[ModelLike] = (),
-    arch: str | None = None,
-    epochs: int = 20,
-    alpha: float = 1e-6,
-    use_scores: bool = False,
-    scheme: str | Scheme | None = None,
-    passphrase: str | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-) -> AttackResult:
+@job(AttackSettings)
+def attack(settings: AttackSettings) -> AttackResult:
     """Steal your own marked model in many ways, and verify each copy from its labels alone.
 
     The thief has a third of the labelled training images of `data`; unlabelled `images` that the
     model was never trained on; and `outside` images of another kind. They extract into `arch` for
     so many `epochs`. Finished attacks are kept in `out`, and are not run again.
     """
-    require_error_rate(alpha)
-    require_at_least("--epochs", epochs, 1)
-    key = open_key(key, passphrase)
-    method, marked = scheme_of_key(key.scheme, scheme), as_classifier(model, device)
-    suspects = [as_classifier(each, device) for each in innocent]
+    key, device, alpha = (
+        open_key(settings.key, settings.passphrase),
+        settings.device,
+        settings.alpha,
+    )
+    method = scheme_of_key(key.scheme, settings.scheme)
+    marked, *suspects = (
+        as_classifier(each, device) for each in (settings.model, *settings.innocent)
+    )
     if address := next((each.address for each in (marked, *suspects) if each.address), None):
         raise InputError(
             f"attack would send {address} many thousands of queries, with no budget; "
             "give the model's own file, or test the endpoint with `verify`"
         )
-    names, notes = _choose(attacks, marked)
+    names, notes = _choose(settings.attacks, marked)
     own_arch = marked.card and marked.card.architecture
-    arch = arch or ("lenet" if own_arch == "small-cnn" else "small-cnn")
+    arch = settings.arch or ("lenet" if own_arch == "small-cnn" else "small-cnn")
     check_architecture(arch)
-    source = marked.open_data(data)
-    path = None if out is None else check_output(out, inputs=[source.path, *marked.files])
+    source = marked.open_data(settings.data)
+    out, inputs = settings.out, [source.path, *marked.files]
+    path = None if out is None else check_output(out, inputs=inputs)
     earlier = read_results(path)
     division = labelled(divide(source, None), "attack")
-    test, marked = division.held_out, _with_shape(marked, division.train)
-    if images is None:
+    test = division.held_out
+    marked = replace(marked, spec=marked.spec.updated({"input_shape": division.train.shape}))
+    if settings.images is None:
         unlabelled, test = every_nth(test, 2)
         notes.append(
             f"the thief had only {len(unlabelled):,} new images, half of {division.description}; "
             "for stronger extraction, give --images that the model was never trained on"
         )
     else:
-        unlabelled = marked.open_data(images, labels=False).load(None, FOR_TRAINING).cached()
+        unlabelled = (
+            marked.open_data(settings.images, labels=False).load(None, FOR_TRAINING).cached()
+        )
         # The owner's own images include the probes, which would hand the thief the mark.
         given, unlabelled = len(unlabelled), unlabelled.distinct(besides=division.whole)
         if len(unlabelled) < max(_FEWEST_IMAGES, given / 2):
@@ -113,7 +104,7 @@ def attack(
                 f"only {len(unlabelled)} of --images are new; give images that are not in the "
                 "training split"
             )
-    other = None if outside is None else _open_outside(marked, outside)
+    other = None if settings.outside is None else _open_outside(marked, settings.outside)
     before = sound_accuracy(marked, test, "attack")
 
     labelled_third = every_nth(division.train, 3)[0]
@@ -121,53 +112,55 @@ def attack(
         np.random.default_rng(0).permutation(len(labelled_third))
     )
     sets = labelled_third, replace(unlabelled, labels=None), other, test.cached()
-    settings = (
-        version("certmark"),
-        marked.identity,
-        marked.spec,
-        key.checksum,
-        arch,
-        epochs,
-        alpha,
-        use_scores,
-        seed,
+    epochs, use_scores, seed = settings.epochs, settings.use_scores, settings.seed
+    subject = version("certmark"), marked.identity, marked.spec, key.checksum
+    plan = (
+        (*subject, arch, epochs, alpha, use_scores, seed),
+        [each and each.fingerprint for each in sets],
     )
-    job = digest(repr((settings, [each and each.fingerprint for each in sets]))).hex()[:16]
-    done = earlier.jobs.get(job, {}) if marked.identity else {}
+    run = digest(repr(plan)).hex()[:16]  # stored trials are found by this
+    done = earlier.jobs.get(run, {}) if marked.identity else {}
 
-    def judge(name: str, loot: Loot, seconds: float) -> Outcome:
-        suspect = loot.model if method.white_box else loot.served()
+    def judge(name: str, surrogate: Surrogate, seconds: float) -> Outcome:
+        suspect = surrogate.model if method.white_box else surrogate.served()
         found = verify(
             suspect, key, alpha=alpha, labels_only=not use_scores, scheme=method, device=device
         )
         return Outcome(
             name=name,
-            accuracy=measured_accuracy(as_classifier(loot.served(), device), loot.test or sets[3]),
+            accuracy=measured_accuracy(
+                as_classifier(surrogate.served(), device), surrogate.test or sets[3]
+            ),
             log10_p=found.log10_p,
             score=found.score,
             match=found.match,
             seconds=round(seconds, 1),
-            note=_OTHER_TASK if loot.test else None,
+            note=_OTHER_TASK if surrogate.test else None,
         )
 
     for name in (name for name in names if name not in done):
         log.info("Attack: %s", name)
-        with _scratch(path if marked.identity else None, job, name) as scratch:
+        with _scratch(path if marked.identity else None, run, name) as scratch:
             start = time.perf_counter()
             try:
-                loot = ATTACKS[name].run(Thief(marked, *sets, arch, epochs, seed, device, scratch))
+                surrogate = ATTACKS[name].run(
+                    Thief(marked, *sets, arch, epochs, seed, device, scratch)
+                )
             except CertmarkError as error:  # the other attacks still have something to tell
-                done[name] = _failed(name, error, time.perf_counter() - start)
+                done[name] = Outcome.failed(name, error, time.perf_counter() - start)
                 continue
-            done[name] = judge(name, loot, time.perf_counter() - start)
-            add_result(path, job, done[name])
+            done[name] = judge(name, surrogate, time.perf_counter() - start)
+            add_result(path, run, done[name])
 
     outcomes = tuple(done[name] for name in names)
     if any(each.accuracy is not None and each.log10_p is None for each in outcomes):
         notes.append(UNPROVED_NOTE)
     return AttackResult(
         attacks=outcomes,
-        innocent=tuple(judge(each.arguments[0], Loot(each), 0) for each in suspects),
+        innocent=tuple(
+            judge(next(iter(each.arguments), f"innocent {number}"), Surrogate(each), 0)
+            for number, each in enumerate(suspects, 1)
+        ),
         accuracy=before,
         scheme=key.scheme,
         score_name=method.score_name,
@@ -195,36 +188,23 @@ def _choose(attacks: Sequence[str] | None, model: Classifier) -> tuple[list[str]
     return names, []
 
 
-def _with_shape(model: Classifier, images: Images) -> Classifier:
-    return replace(model, spec=model.spec.updated({"input_shape": images.shape}))
-
-
 def _open_outside(model: Classifier, outside: DataLike) -> Images:
     """They are of another task, so they may have any size, and classes of their own."""
     reader = replace(model, resize=True, spec=model.spec.model_copy(update={"class_names": None}))
     return reader.open_data(outside).load(None, FOR_TRAINING).cached()
 
 
-def _failed(name: str, error: CertmarkError, seconds: float) -> Outcome:
-    return Outcome(
-        name=name,
-        accuracy=None,
-        log10_p=None,
-        score=None,
-        match=False,
-        seconds=round(seconds, 1),
-        note=f"the attack itself failed: {error}",
-    )
-
-
 @contextmanager
-def _scratch(out: Path | None, job: str, name: str) -> Iterator[Path]:
+def _scratch(out: Path | None, run: str, name: str) -> Iterator[Path]:
     """Beside `out`, it outlasts a kill."""
     if out is None:
         with tempfile.TemporaryDirectory() as temporary:
             yield Path(temporary)
         return
-    folder = out.with_name(f"{out.name}.{job}.{name}")
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder = out.with_name(f"{out.name}.{run}.{name}")
+    with writing(folder):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for unjudged in folder.glob("*.safetensors"):  # it would be refused as another run's
+            unjudged.unlink()
     yield folder
     shutil.rmtree(folder)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from certmark.attacks.fine_tuning import reset, stolen
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.images import Images
 from certmark.data.procedural import pictures_in_blocks
 from certmark.distillation.distil import distil
@@ -20,7 +20,9 @@ _DATA_FREE_QUERIES = 2  # for each image that the other extractions ask about
 _NOISE = "gaussian:0.25"
 
 
-def retrain(thief: Thief, *, soft: bool, across: bool, images: Images | None = None) -> Loot:
+def retrain(
+    thief: Thief, *, soft: bool = True, across: bool = False, images: Images | None = None
+) -> Surrogate:
     """`across` architectures, or in the owner's, where the thief has it."""
     images, model = images or thief.unlabelled, thief.model
     answers = Answers.join(model.stream(images))
@@ -34,22 +36,22 @@ def retrain(thief: Thief, *, soft: bool, across: bool, images: Images | None = N
         pupil = network.result()
     logits = full_logits(answers, model) if soft else None
     course = Course.of(thief.epochs, None, None, mirror=False, from_scratch=True)
-    return Loot(
+    return Surrogate(
         teach(pupil, lessons, course, checkpoint=thief.checkpoint(), seed=thief.seed, logits=logits)
     )
 
 
-def knockoff(thief: Thief) -> Loot:
+def knockoff(thief: Thief) -> Surrogate:
     """On outside images, or else on as many procedural ones as the thief has real ones."""
     images = thief.outside
     if images is None:
         generator = torch.Generator().manual_seed(thief.seed or 0)
         drawn = pictures_in_blocks(len(thief.unlabelled), thief.unlabelled.shape, generator, 64)
         images = Images.of(drawn.numpy())
-    return retrain(thief, soft=True, across=True, images=images)
+    return retrain(thief, across=True, images=images)
 
 
-def data_free(thief: Thief) -> Loot:
+def data_free(thief: Thief) -> Surrogate:
     result = distil(
         thief.model,
         queries=max(500, _DATA_FREE_QUERIES * len(thief.unlabelled)),
@@ -59,10 +61,10 @@ def data_free(thief: Thief) -> Loot:
         seed=thief.seed,
         device=thief.device,
     )
-    return Loot(result.model)
+    return Surrogate(result.model)
 
 
-def hardened(thief: Thief) -> Loot:
+def hardened(thief: Thief) -> Surrogate:
     """The suspect is the hardened network itself, without the noise."""
     result = harden(
         thief.model,
@@ -75,4 +77,4 @@ def hardened(thief: Thief) -> Loot:
         seed=thief.seed,
         device=thief.device,
     )
-    return Loot(result.model)
+    return Surrogate(result.model)

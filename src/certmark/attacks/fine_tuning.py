@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.images import Images, Indices
 from certmark.devices import seeded
 from certmark.errors import InputError
@@ -75,11 +75,11 @@ def reset(module: nn.Module, seed: int | None) -> None:
                 parameter.copy_(old.mean() + old.std() * torch.randn_like(old))
 
 
-def fine_tune(thief: Thief, rate: float = USUAL_RATE, smoothing: float = 0.0) -> Loot:
-    return Loot(tuned(thief, stolen(thief), rate=rate, smoothing=smoothing))
+def fine_tune(thief: Thief, rate: float = USUAL_RATE, smoothing: float = 0.0) -> Surrogate:
+    return Surrogate(tuned(thief, stolen(thief), rate=rate, smoothing=smoothing))
 
 
-def retrain_last_layer(thief: Thief) -> Loot:
+def retrain_last_layer(thief: Thief) -> Surrogate:
     """A new last layer is trained alone, and then with all the others."""
     network = stolen(thief)
     layer = last_layer(network, thief.labelled)
@@ -87,10 +87,10 @@ def retrain_last_layer(thief: Thief) -> Loot:
     network.requires_grad_(False)
     layer.requires_grad_(True)
     model = tuned(thief, network, rate=10 * USUAL_RATE, epochs=2, stage="-last")
-    return Loot(tuned(thief, Trainable(model, thief.labelled)))
+    return Surrogate(tuned(thief, Trainable(model, thief.labelled)))
 
 
-def regularise(thief: Thief) -> Loot:
+def regularise(thief: Thief) -> Surrogate:
     """A heavy L2 penalty moves the weights far, and fine-tuning then wins back the accuracy."""
     model = tuned(thief, stolen(thief), decay=0.1, stage="-penalty")
-    return Loot(tuned(thief, Trainable(model, thief.labelled)))
+    return Surrogate(tuned(thief, Trainable(model, thief.labelled)))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from certmark.attacks.fine_tuning import USUAL_RATE, stolen, tuned
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.images import Images, Indices, to_levels
 from certmark.models.answers import Answers
 
@@ -31,7 +31,7 @@ class _Joined:
         return pixels
 
 
-def retrain_boundary(thief: Thief) -> Loot:
+def retrain_boundary(thief: Thief) -> Surrogate:
     """At ten times the usual rate, mostly on images near a boundary. Labelled ones get their true
     labels. Unlabelled ones get their two best classes equally, which erases the model's leaning."""
     images, known = Images.of(_Joined(thief.labelled, thief.unlabelled)), len(thief.labelled)
@@ -46,4 +46,4 @@ def retrain_boundary(thief: Thief) -> Loot:
     targets[:known] = functional.one_hot(labels, classes).float()
     rows = np.concatenate([np.arange(known), near, near[near < known].repeat(2)])
     network, rate = stolen(thief), 10 * USUAL_RATE
-    return Loot(tuned(thief, network, rate=rate, images=images, targets=targets, rows=rows))
+    return Surrogate(tuned(thief, network, rate=rate, images=images, targets=targets, rows=rows))

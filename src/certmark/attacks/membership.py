@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax, logsumexp
 
 from certmark.data.images import Images
-from certmark.data.loading import DataLike
 from certmark.data.provenance import appears_in
-from certmark.errors import InputError, require_at_least
+from certmark.errors import InputError
 from certmark.models.accuracy import accuracy, check_labels
 from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier, share_budget
-from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.loading import as_classifier
 from certmark.noise import Noise, parse_noise, sampler_for
 from certmark.progress import progress
 from certmark.randomness import derive_seed, new_secret
+from certmark.settings import job
+from certmark.settings.evaluation import FEWEST_AUDITED, AuditPrivacySettings
 from certmark.smoothing.smoothed import QUERIES_AT_START, QUERIES_PER_VERDICT, Smoothed
 from certmark.stats.binomial import interval
 from certmark.stats.stopping import Sampling, Verdict
@@ -29,7 +30,6 @@ from certmark.stats.stopping import Sampling, Verdict
 Scores = NDArray[np.float64]
 
 _FALSE_POSITIVES = 0.01
-_FEWEST_IMAGES = 200  # of each kind: half of them must be enough to show 1%
 
 
 @dataclass(frozen=True)
@@ -73,19 +73,8 @@ class AuditPrivacyResult:
     """The images that were sent, to URLs or under a budget."""
 
 
-def audit_privacy(
-    model: ModelLike,
-    data: DataLike,
-    *,
-    substitute: ModelLike | None = None,
-    hardened: Sequence[ModelLike] = (),
-    noise: str | Noise | None = None,
-    draws: int = 100,
-    limit: int = 4000,
-    queries: int | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-) -> AuditPrivacyResult:
+@job(AuditPrivacySettings)
+def audit_privacy(settings: AuditPrivacySettings) -> AuditPrivacyResult:
     """Attack `model`, its `substitute`, and the smoothed classifier of each `hardened` model.
 
     The members are the train split of `data`, which `model` must have been trained on, and the
@@ -93,29 +82,33 @@ def audit_privacy(
     are. A smoothed classifier shows the attacker its votes in so many `draws`. `queries` limits the
     images sent to `model`, or to all the URLs together.
     """
-    require_at_least("--draws", draws, 1)
-    require_at_least("--limit", limit, _FEWEST_IMAGES)
-    original = as_classifier(model, device)
+    device, draws, noise, queries = (
+        settings.device,
+        settings.draws,
+        settings.noise,
+        settings.queries,
+    )
+    original = as_classifier(settings.model, device)
     plain = {"original": original}
-    if substitute is not None:
-        plain["substitute"] = as_classifier(substitute, device)
+    if settings.substitute is not None:
+        plain["substitute"] = as_classifier(settings.substitute, device)
     subjects: list[tuple[str, Classifier, Noise | None]] = [(*each, None) for each in plain.items()]
     if noise is not None:
         subjects += [(f"smoothed {name}", each, parse_noise(noise)) for name, each in plain.items()]
-    for each in (as_classifier(each, device) for each in hardened):
+    for each in (as_classifier(each, device) for each in settings.hardened):
         if each.card is None or (own := each.card.trained_noise()) is None:
             raise InputError("--hardened takes a model made by `harden`; for others, give --noise")
         kind = "substitute" if each.card.substitute_for else "original"
         subjects.append((f"hardened {kind}", each, own))
 
-    source, secret = original.open_data(data), new_secret("privacy", seed)
+    source, secret = original.open_data(settings.data), new_secret("privacy", settings.seed)
     if "train" not in source.splits or not {"test", "val"} & set(source.splits):
         raise InputError("--data needs a train split, the members, and a test split of others")
     training = source.load("train", ())
     others = source.fitted_to(training).load(None, ("test", "val"))
-    count = min(limit, len(training), len(others)) // 2 * 2
-    if count < _FEWEST_IMAGES:
-        raise InputError(f"too little data: each split needs {_FEWEST_IMAGES} labelled images")
+    count = min(settings.limit, len(training), len(others)) // 2 * 2
+    if count < FEWEST_AUDITED:
+        raise InputError(f"too little data: each split needs {FEWEST_AUDITED} labelled images")
     random = np.random.default_rng(derive_seed(secret))
     groups = [
         each.subset(random.permutation(len(each))[:count]).cached() for each in (training, others)

@@ -1,11 +1,11 @@
 """The thief marks the stolen model again, with a key of their own."""
 
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.randomness import derive_seed, new_secret
 from certmark.watermark.mark import mark
 
 
-def overwrite(thief: Thief) -> Loot:
+def overwrite(thief: Thief) -> Surrogate:
     # The owner's own --seed could give the thief related coins.
     seed = None if thief.seed is None else derive_seed(new_secret("thief", thief.seed))
     marked = mark(
@@ -17,4 +17,4 @@ def overwrite(thief: Thief) -> Loot:
         seed=seed,
         device=thief.device,
     )
-    return Loot(marked.model)
+    return Surrogate(marked.model)

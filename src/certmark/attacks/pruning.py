@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from certmark.attacks.fine_tuning import EPOCHS, last_layer, stolen, tuned
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.training.trainable import Trainable
 
 _PRUNED_SHARES = 0.96, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
@@ -15,16 +15,16 @@ def _matrices(network: Trainable) -> list[Tensor]:
     return [each.data for each in network.parameters() if each.ndim > 1]
 
 
-def prune(thief: Thief, share: float = 0.5) -> Loot:
+def prune(thief: Thief, share: float = 0.5) -> Surrogate:
     """The smallest weights of each layer."""
     network = stolen(thief)
     for weights in _matrices(network):
         cut = weights.abs().flatten().kthvalue(max(1, int(share * weights.numel()))).values
         weights.mul_(weights.abs() > cut)
-    return Loot(network.result())
+    return Surrogate(network.result())
 
 
-def quantise(thief: Thief, bits: int = 5) -> Loot:
+def quantise(thief: Thief, bits: int = 5) -> Surrogate:
     network = stolen(thief)
     for weights in _matrices(network):
         low, step = (
@@ -32,10 +32,10 @@ def quantise(thief: Thief, bits: int = 5) -> Loot:
             ((weights.max() - weights.min()) / (2**bits - 1)).clamp_min(1e-12),
         )
         weights.copy_(low + step * ((weights - low) / step).round())
-    return Loot(network.result())
+    return Surrogate(network.result())
 
 
-def fine_prune(thief: Thief) -> Loot:
+def fine_prune(thief: Thief) -> Surrogate:
     """The last layer's least active inputs, as many as the accuracy bears; then fine-tuning."""
     network, sample = stolen(thief), thief.labelled.subset(slice(1000))
     layer, labels = last_layer(network, sample), torch.from_numpy(sample.required_labels("attack"))
@@ -58,4 +58,4 @@ def fine_prune(thief: Thief) -> Loot:
         if share_right() >= floor:
             break
     layer.weight.register_hook(lambda gradient: gradient * kept)
-    return Loot(tuned(thief, network, epochs=2 * EPOCHS))
+    return Surrogate(tuned(thief, network, epochs=2 * EPOCHS))

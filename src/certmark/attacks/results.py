@@ -28,6 +28,12 @@ class Outcome(Record):
     seconds: float
     note: str | None = None
 
+    @staticmethod
+    def failed(name: str, error: Exception, seconds: float) -> "Outcome":
+        nothing = dict.fromkeys(("accuracy", "log10_p", "score"))
+        note = f"the attack itself failed: {error}"
+        return Outcome(name=name, match=False, seconds=round(seconds, 1), note=note, **nothing)
+
     def fate(self, marked_accuracy: float | None) -> Fate:
         if self.note or self.log10_p is None or self.accuracy is None:
             return "not judged"

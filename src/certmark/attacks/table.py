@@ -1,4 +1,4 @@
-"""Every attack on a watermark. A new one is a function from `Thief` to `Loot`, and a row here."""
+"""Every attack on a watermark. A new one is a row here: a function from `Thief` to `Surrogate`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,59 +6,62 @@ from functools import partial
 
 from torch import Tensor
 
-from certmark.attacks import (
-    extraction,
-    fine_tuning,
-    informed,
-    inputs,
-    overwriting,
-    pruning,
-    transfer,
-)
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks import informed, inputs, overwriting, pruning, transfer
+from certmark.attacks.extraction import data_free, hardened, knockoff, retrain
+from certmark.attacks.fine_tuning import USUAL_RATE, fine_tune, regularise, retrain_last_layer
+from certmark.attacks.thief import Surrogate, Thief
 
 
 @dataclass(frozen=True)
 class Row:
-    run: Callable[[Thief], Loot]
+    words: str
+    """What the thief does, for the reader of a report."""
+    run: Callable[[Thief], Surrogate]
     needs_weights: bool = False
 
 
-def _on_inputs(change: Callable[[Tensor], Tensor]) -> Row:
-    return Row(lambda thief: Loot(thief.model, change))
+def _on_inputs(words: str, change: Callable[[Tensor], Tensor]) -> Row:
+    return Row(words, lambda thief: Surrogate(thief.model, change))
 
 
-def _on_weights(run: Callable[[Thief], Loot]) -> Row:
-    return Row(run, needs_weights=True)
+_on_weights = partial(Row, needs_weights=True)
 
 
 ATTACKS = {
-    "none": Row(lambda thief: Loot(thief.model)),
-    "jpeg": _on_inputs(partial(inputs.jpeg, quality=65)),
-    "jpeg-45": _on_inputs(partial(inputs.jpeg, quality=45)),
-    "blur": _on_inputs(inputs.blur),
-    "median": _on_inputs(inputs.median),
-    "noise": _on_inputs(inputs.noise),
-    "bit-depth": _on_inputs(inputs.bit_depth),
-    "flip": _on_inputs(inputs.flip),
-    "shift": _on_inputs(inputs.shift),
-    "rescale": _on_inputs(inputs.rescale),
-    "prune": _on_weights(pruning.prune),
-    "quantise": _on_weights(pruning.quantise),
-    "fine-tune": _on_weights(fine_tuning.fine_tune),
-    "fine-tune-10x": _on_weights(partial(fine_tuning.fine_tune, rate=10 * fine_tuning.USUAL_RATE)),
-    "retrain-last-layer": _on_weights(fine_tuning.retrain_last_layer),
-    "fine-prune": _on_weights(pruning.fine_prune),
-    "label-smoothing": _on_weights(partial(fine_tuning.fine_tune, smoothing=0.3)),
-    "regularise": _on_weights(fine_tuning.regularise),
-    "overwrite": _on_weights(overwriting.overwrite),
-    "informed": _on_weights(informed.retrain_boundary),
-    "extract-soft": Row(partial(extraction.retrain, soft=True, across=False)),
-    "extract-hard": Row(partial(extraction.retrain, soft=False, across=False)),
-    "extract-soft-across": Row(partial(extraction.retrain, soft=True, across=True)),
-    "extract-hard-across": Row(partial(extraction.retrain, soft=False, across=True)),
-    "knockoff": Row(extraction.knockoff),
-    "data-free": Row(extraction.data_free),
-    "harden": Row(extraction.hardened),
-    "transfer": _on_weights(transfer.transfer),
+    "none": Row("the model as it is", lambda thief: Surrogate(thief.model)),
+    "jpeg": _on_inputs("compresses each image", partial(inputs.jpeg, quality=65)),
+    "jpeg-45": _on_inputs("compresses each image hard", partial(inputs.jpeg, quality=45)),
+    "blur": _on_inputs("blurs each image", inputs.blur),
+    "median": _on_inputs("smooths each image", inputs.median),
+    "noise": _on_inputs("adds noise to each image", inputs.noise),
+    "bit-depth": _on_inputs("uses fewer colours", inputs.bit_depth),
+    "flip": _on_inputs("mirrors each image", inputs.flip),
+    "shift": _on_inputs("moves each image a little", inputs.shift),
+    "rescale": _on_inputs("shrinks and enlarges each image", inputs.rescale),
+    "prune": _on_weights("deletes the smallest weights", pruning.prune),
+    "quantise": _on_weights("rounds the weights", pruning.quantise),
+    "fine-tune": _on_weights("trains it further", fine_tune),
+    "fine-tune-10x": _on_weights(
+        "trains it further, ten times as hard", partial(fine_tune, rate=10 * USUAL_RATE)
+    ),
+    "retrain-last-layer": _on_weights("replaces the last layer", retrain_last_layer),
+    "fine-prune": _on_weights("deletes idle parts, and trains further", pruning.fine_prune),
+    "label-smoothing": _on_weights(
+        "trains further, on softened labels", partial(fine_tune, smoothing=0.3)
+    ),
+    "regularise": _on_weights("shrinks the weights, and trains further", regularise),
+    "overwrite": _on_weights("adds a mark of the thief's own", overwriting.overwrite),
+    "informed": _on_weights("retrains where such marks are placed", informed.retrain_boundary),
+    "extract-soft": Row("trains a copy on its scores", retrain),
+    "extract-hard": Row("trains a copy on its answers", partial(retrain, soft=False)),
+    "extract-soft-across": Row(
+        "trains another design on its scores", partial(retrain, across=True)
+    ),
+    "extract-hard-across": Row(
+        "trains another design on its answers", partial(retrain, soft=False, across=True)
+    ),
+    "knockoff": Row("trains a copy on unrelated images", knockoff),
+    "data-free": Row("trains a copy with no real images", data_free),
+    "harden": Row("trains a copy under noise", hardened),
+    "transfer": _on_weights("retrains it for another task", transfer.transfer),
 }

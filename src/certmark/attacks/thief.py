@@ -39,7 +39,9 @@ class Thief:
 
 
 @dataclass(frozen=True)
-class Loot:
+class Surrogate:
+    """What the thief ends with: the term is Lukas et al.'s."""
+
     model: Classifier
     preprocess: Callable[[torch.Tensor], torch.Tensor] | None = None
     test: Images | None = None

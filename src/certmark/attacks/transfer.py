@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from certmark.attacks.fine_tuning import USUAL_RATE, last_layer, reset, stolen, tuned
-from certmark.attacks.thief import Loot, Thief
+from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.holdout import every_nth
 from certmark.data.images import Images, Indices, to_levels
 from certmark.models.classifier import Classifier
@@ -30,7 +30,7 @@ class _Posed:
         return np.where(pose == 0, pixels, np.where(pose == 1, pixels[:, :, ::-1], 255 - pixels))
 
 
-def transfer(thief: Thief) -> Loot:
+def transfer(thief: Thief) -> Surrogate:
     """To the classes of the outside images, if they have labels."""
     task = thief.outside
     if task is None or task.labels is None:
@@ -48,6 +48,6 @@ def transfer(thief: Thief) -> Loot:
         update={"class_names": None, "outputs": "logits", "threshold": None}
     )
     model = Classifier(replace(thief.model.module_backend, module=module), spec)
-    return Loot(
+    return Surrogate(
         tuned(thief, Trainable(model, training), rate=10 * USUAL_RATE, images=training), test=test
     )

@@ -8,27 +8,7 @@ from typing import Annotated
 
 import typer
 
-from certmark.cli import (
-    attack,
-    audit_privacy,
-    certify,
-    claim,
-    demo,
-    distil,
-    export,
-    harden,
-    inspect,
-    key,
-    mark,
-    predict,
-    radius,
-    report,
-    reproduce,
-    serve,
-    train,
-    tune_noise,
-    verify,
-)
+from certmark.cli import claim, evaluation, key, mark, models, smoothing, training, verify
 from certmark.errors import InputError, RunError, one_line
 
 app = typer.Typer(
@@ -37,24 +17,24 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in (
-    demo.demo,
-    inspect.inspect,
-    train.train,
+    evaluation.demo,
+    models.inspect,
+    training.train,
     mark.mark,
     verify.verify,
     key.key,
-    attack.attack,
-    distil.distil,
-    harden.harden,
-    certify.certify,
-    predict.predict,
-    radius.radius,
-    tune_noise.tune_noise,
-    audit_privacy.audit_privacy,
-    export.export,
-    serve.serve,
-    report.report,
-    reproduce.reproduce,
+    evaluation.attack,
+    training.distil,
+    training.harden,
+    smoothing.certify,
+    smoothing.predict,
+    smoothing.radius,
+    smoothing.tune_noise,
+    evaluation.audit_privacy,
+    models.export,
+    smoothing.serve,
+    evaluation.report,
+    evaluation.reproduce,
 ):
     app.command()(_command)
 app.add_typer(claim.steps, name="claim")

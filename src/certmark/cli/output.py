@@ -4,15 +4,17 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, redirect_stdout
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Context, Option
 
 import certmark
-from certmark.errors import RunError, one_line
-from certmark.files import PathLike, output
+from certmark.errors import InputError, RunError, one_line
+from certmark.files import PathLike, has_progress, output
 from certmark.rendering import saving
+from certmark.settings.evaluation import PAGE, ReportSettings
 
 if TYPE_CHECKING:
     from certmark.rendering.provenance import Given, Provenance
@@ -34,13 +36,36 @@ class Reporting:
     data: PathLike | None = None
     """Where the sample images of certificates come from."""
 
+    @property
+    def stamp(self) -> bytes:
+        """By which a job that resumes from its --out knows the page that it wrote last time."""
+        out = self.context.params.get("out")
+        return (
+            b"<!-- %b -->" % sha256(bytes(Path(out).resolve())).hexdigest().encode() if out else b""
+        )
+
     def take_page(self, held: ExitStack) -> None:
-        if self.page is not None:
-            others = [value for _, value in self._given() if value]
-            overwrite = self.context.params.get("overwrite", False)
-            held.enter_context(
-                output(self.page, overwrite=overwrite, suffixes=saving.PAGE_SUFFIXES, inputs=others)
+        if self.page is None:
+            return
+        page, stamp, overwrite = (
+            Path(self.page),
+            self.stamp,
+            self.context.params.get("overwrite", False),
+        )
+        others = filter(
+            None, (self.context.params.get("out"), *(value for _, value in self._given()))
+        )
+        held.enter_context(
+            output(
+                page,
+                overwrite=overwrite,
+                resumes=bool(stamp),
+                suffixes=PAGE.suffixes,
+                inputs=others,
             )
+        )
+        if has_progress(page) and not page.read_bytes().endswith(stamp):
+            raise InputError(f"{page} exists and is not this run's report; choose another name")
 
     def provenance(self) -> "Provenance":
         from certmark.rendering.provenance import Provenance
@@ -51,10 +76,11 @@ class Reporting:
         if self.page is None:
             return
         try:
-            from certmark.rendering.report import report
+            from certmark.rendering.report import write_report
 
             data = self.data if hasattr(result, "certificates") else None
-            report(saving.as_saved(result, provenance), out=self.page, data=data)
+            saved = saving.as_saved(result, provenance)
+            write_report(ReportSettings([saved], out=self.page, data=data), self.stamp)
         except Exception as error:
             raise RunError(
                 f"the result stands, but {self.page} could not be written: {one_line(error)}"

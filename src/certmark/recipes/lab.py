@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from certmark.errors import reading
-from certmark.files import write_atomically
+from certmark.files import locked, write_atomically
 from certmark.randomness import digest
 from certmark.recipes.datasets import Data, Opened, open_part
 
+SEED = 0
 Figures = dict[str, Any]
 """What a job measured, as JSON. With `refused`, certmark would not do the job, for that reason."""
 
@@ -31,8 +32,8 @@ class Job(ABC):
     """One call of the public API. Its fields are all that its result depends on."""
 
     @abstractmethod
-    def run(self, lab: "Lab", folder: Path) -> Figures:
-        """`folder` is its own, and holds whatever a killed attempt left."""
+    def run(self, lab: "Lab") -> Figures:
+        """Its folder holds whatever a killed attempt left."""
 
     def passes(self, lab: "Lab") -> Iterable[Passes]:
         return ()
@@ -53,6 +54,11 @@ class Lab:
     data_folder: Path | None
     device: str
     _opened: dict[Data, Opened] = field(default_factory=dict)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For every job that draws at random."""
+        return {"seed": SEED, "device": self.device}
 
     def open(self, data: Data) -> Opened:
         if data not in self._opened:
@@ -78,12 +84,16 @@ class Lab:
         return [job for job in in_order(jobs) if not self._record(job).exists()]
 
     def run(self, job: Job) -> None:
-        """All that it needs must be finished."""
-        start, folder = time.monotonic(), self.folder(job)
-        refusals = [each for each in map(self.figures, job.needs) if "refused" in each]
-        figures = refusals[0] if refusals else job.run(self, folder)
-        figures |= {"job": repr(job), "seconds": round(time.monotonic() - start, 1)}
-        write_atomically(self._record(job), json.dumps(figures).encode())
+        """All that it needs must be finished. Another recipe may be at the same job."""
+        with locked(record := self._record(job), wait=True):
+            if record.exists():
+                return
+            self.model(job).unlink(missing_ok=True)  # left by a kill just before the record
+            start = time.monotonic()
+            refusals = [each for each in map(self.figures, job.needs) if "refused" in each]
+            figures = refusals[0] if refusals else job.run(self)
+            figures |= {"job": repr(job), "seconds": round(time.monotonic() - start, 1)}
+            write_atomically(record, json.dumps(figures).encode())
 
     def _record(self, job: Job) -> Path:
         return self.folder(job) / "figures.json"

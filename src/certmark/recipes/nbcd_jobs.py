@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from certmark.attacks.membership import audit_privacy
 from certmark.distillation.distil import distil
 from certmark.models.inspection import inspect
-from certmark.recipes.lab import Figures, Job, Lab, Passes
-from certmark.recipes.training_jobs import SEED, Trained
+from certmark.recipes.lab import SEED, Figures, Job, Lab, Passes
+from certmark.recipes.training_jobs import Trained
 from certmark.smoothing.certify import certify
 from certmark.smoothing.harden import harden
 from certmark.smoothing.noise_search import tune_noise
@@ -45,13 +44,12 @@ class Substitute(Job):
             "ledger": lab.folder(self) / "answers.ledger",
         }
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         model = distil(
             lab.model(self.box),
             out=lab.model(self),
             epochs=self.epochs,
-            seed=SEED,
-            device=lab.device,
+            **lab.options,
             **self.options(lab),
         ).model
         accuracy = inspect(model, lab.open(self.box.data).test, device=lab.device).accuracy
@@ -82,8 +80,7 @@ class Hardened(Job):
             out=lab.model(self),
             epochs=self.epochs,
             mirror=self.box.data.mirror,
-            seed=SEED,
-            device=lab.device,
+            **lab.options,
             **route,
         )
         return {}
@@ -99,7 +96,7 @@ class FromWeights(Hardened):
     published: bool
     """The paper's training rule, or else Cohen et al.'s plain training under noise."""
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         opened = lab.open(self.box.data)
         data = opened.splits | {"train": opened.train.subset(slice(self.images))}
         rule = {"method": "published"} if self.published else {"consistency": 0}
@@ -119,7 +116,7 @@ class FromSubstitute(Hardened):
     def arch(self) -> str:
         return self.substitute.arch
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         return self.harden(lab, **self.substitute.options(lab))
 
     def passes(self, lab: Lab) -> Iterator[Passes]:
@@ -133,7 +130,7 @@ class FromSubstitute(Hardened):
 class ZerothOrder(Hardened):
     queries: int
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         return self.harden(lab, via="denoiser", method="published", queries=self.queries)
 
     def passes(self, lab: Lab) -> Iterator[Passes]:
@@ -148,18 +145,17 @@ class Certified(Job):
     images: int
     draws: int
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         box, test = self.hardened.box, lab.open(self.hardened.box.data).test
         rows = certify(
             lab.model(self.hardened),
             test,
             base=lab.model(box) if isinstance(self.hardened, ZerothOrder) else None,
-            out=folder / "certificates.jsonl",
+            out=lab.folder(self) / "certificates.jsonl",
             norm=self.norm,
             draws=self.draws,
             limit=self.images,
-            seed=SEED,
-            device=lab.device,
+            **lab.options,
         ).certificates
         radii = [row.radius * (row.prediction == row.label) for row in rows]
         return {"radii": radii, "dimension": test.dimension}
@@ -176,7 +172,7 @@ class Audited(Job):
     images: int
     draws: int
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         model = lab.model(self.subject)
         audit = audit_privacy(
             lab.model(self.box),
@@ -185,8 +181,7 @@ class Audited(Job):
             hardened=[model] if isinstance(self.subject, Hardened) else [],
             draws=self.draws,
             limit=self.images,
-            seed=SEED,
-            device=lab.device,
+            **lab.options,
         ).models[-1]
         success = next(each.success for each in audit.attacks if each.signal == "confidence")
         low, high = success.interval
@@ -208,21 +203,20 @@ class NoiseShape(Job):
     images: int
     draws: int
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         def score(norm: float) -> float:
             (shape,) = tune_noise(
                 lab.model(self.box),
                 {"train": lab.open(self.box.data).train},
                 norm=norm,
-                out=folder / "trials.json",
+                out=lab.folder(self) / "trials.json",
                 shapes=[self.beta],
                 sigmas=self.sigmas,
                 via="weights",
                 epochs=self.epochs,
                 draws=self.draws,
                 limit=self.images,
-                seed=SEED,
-                device=lab.device,
+                **lab.options,
             ).shapes
             return shape.robust_score
 
@@ -241,7 +235,7 @@ class Radius(Job):
     dimension: int
     p: float
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         exact = self.noise.startswith("gaussian")
         found = radius(
             self.noise, norm=self.norm, dim=self.dimension, p=self.p, search=not exact, seed=SEED

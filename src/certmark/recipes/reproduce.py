@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 
 from certmark.devices import choose_device
 from certmark.errors import InputError
-from certmark.files import PathLike, check_output, write_atomically
+from certmark.files import check_output, has_content, output, write_atomically
 from certmark.progress import log
 from certmark.recipes.catalogue import RECIPES
 from certmark.recipes.datasets import Data
@@ -19,20 +20,14 @@ from certmark.recipes.recipe import Claim, Measured, Recipe, Row, Table, Unmeasu
 from certmark.recipes.result import DOES_NOT_HOLD, HOLDS, NOT_TESTED, ReproduceResult, Verdict
 from certmark.recipes.scales import MEANINGS, PAPER, SCALES, Scale, for_trial
 from certmark.recipes.training_jobs import OneStep, Trained
+from certmark.settings import job
+from certmark.settings.evaluation import ReproduceSettings
 
 _A_STEP = 16  # images
 
 
-def reproduce(
-    name: str,
-    *,
-    scale: str = "cpu",
-    data: PathLike | None = None,
-    out: PathLike = "certmark-papers",
-    trial: bool = False,
-    estimate: bool = False,
-    device: str = "auto",
-) -> ReproduceResult:
+@job(ReproduceSettings)
+def reproduce(settings: ReproduceSettings) -> ReproduceResult:
     """Run a recipe, and write its JSON, its table and any plot under `out`.
 
     `data` is a folder that holds the standard sets under their names; without it they are
@@ -40,16 +35,15 @@ def reproduce(
     takes a few steps of everything, in a folder of its own, and judges nothing. With `estimate`,
     only the time is worked out.
     """
+    name, scale, trial, data = settings.name, settings.scale, settings.trial, settings.data
     if name not in RECIPES:
         raise InputError(f"unknown recipe {name!r}; choose from {', '.join(RECIPES)}")
-    if scale not in SCALES:
-        raise InputError(f"--scale is {' or '.join(SCALES)}, not {scale!r}")
-    choose_device(device)
-    recipe, folder = RECIPES[name], Path(out) / (f"{scale}-trial" if trial else scale)
+    choose_device(settings.device)
+    recipe, folder = RECIPES[name], Path(settings.out) / (f"{scale}-trial" if trial else scale)
     suffixes = ".json", ".md", *([".png"] if recipe.plot else [])
     files = tuple(check_output(folder / f"{name}{suffix}") for suffix in suffixes)
     sizes = for_trial(SCALES[scale]) if trial else SCALES[scale]
-    lab = Lab(folder / "work", None if data is None else Path(data), device)
+    lab = Lab(folder / "work", None if data is None else Path(data), settings.device)
 
     steps = _one_step_each(recipe, SCALES[scale]) if trial else []
     jobs = lab.unfinished([*steps, *recipe.jobs(sizes)])
@@ -59,20 +53,28 @@ def reproduce(
     result = ReproduceResult(
         name, recipe.title, scale, trial, recipe.measures, shrunk, seconds, recipe.columns
     )
-    if estimate:
+    if settings.estimate:
         return result
-    for number, job in enumerate(jobs, 1):
-        log.info("Job %d of %d: %s", number, len(jobs), lab.folder(job).name)
-        lab.run(job)
-
-    rows = tuple(_measure(row, recipe, lab) for row in recipe.rows(sizes))
-    claims = tuple(judge(each, Table(rows), scale) for each in recipe.claims if not trial)
-    result = replace(result, rows=rows, claims=claims, files=files)
-    content = json.dumps(asdict(result), default=str, ensure_ascii=False, indent=1)
-    write_atomically(files[0], content.encode())
-    write_atomically(files[1], as_markdown(result).encode())
-    if recipe.plot:
-        save_plot(files[2], result, recipe.plot)
+    # With nothing left to do, the table that is there can be made again from the work that is kept.
+    ours = (
+        not jobs
+        and has_content(files[0])
+        and f'"name": "{name}"'.encode() in files[0].read_bytes()[:64]
+    )
+    with ExitStack() as held:
+        for file in files:
+            held.enter_context(output(file, overwrite=settings.overwrite or ours))
+        for number, each in enumerate(jobs, 1):
+            log.info("Job %d of %d: %s", number, len(jobs), lab.folder(each).name)
+            lab.run(each)
+        rows = tuple(_measure(row, recipe, lab) for row in recipe.rows(sizes))
+        claims = tuple(judge(each, Table(rows), scale) for each in recipe.claims if not trial)
+        result = replace(result, rows=rows, claims=claims, files=files)
+        content = json.dumps(asdict(result), default=str, ensure_ascii=False, indent=1)
+        write_atomically(files[0], content.encode())
+        write_atomically(files[1], as_markdown(result).encode())
+        if recipe.plot:
+            save_plot(files[2], result, recipe.plot)
     return result
 
 

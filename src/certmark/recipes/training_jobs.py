@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from certmark.recipes.datasets import Data
 from certmark.recipes.lab import Figures, Job, Lab, Passes
 from certmark.training.train import train
-
-SEED = 0
 
 
 @dataclass(frozen=True)
@@ -17,15 +14,14 @@ class Trained(Job):
     arch: str
     epochs: int
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         result = train(
             self.arch,
             lab.open(self.data).splits,
             out=lab.model(self),
             epochs=self.epochs,
             mirror=self.data.mirror,
-            seed=SEED,
-            device=lab.device,
+            **lab.options,
         )
         return {"accuracy": result.accuracy}
 
@@ -41,8 +37,8 @@ class OneStep(Job):
     data: Data
     arch: str
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
-        train(self.arch, lab.open(self.data).splits, epochs=1, seed=SEED, device=lab.device)
+    def run(self, lab: Lab) -> Figures:
+        train(self.arch, lab.open(self.data).splits, epochs=1, **lab.options)
         return {}
 
     def passes(self, lab: Lab) -> Iterator[Passes]:

@@ -7,10 +7,10 @@ from functools import partial
 from certmark.recipes import watermark_claims as claims
 from certmark.recipes import watermark_numbers as paper
 from certmark.recipes.datasets import Data
-from certmark.recipes.lab import Figures
+from certmark.recipes.lab import SEED, Figures
 from certmark.recipes.recipe import Plot, Recipe, Row
 from certmark.recipes.scales import Scale
-from certmark.recipes.training_jobs import SEED, Trained
+from certmark.recipes.training_jobs import Trained
 from certmark.recipes.watermark_jobs import DEFAULT, Attacked, ChangedInputs, Marked
 from certmark.watermark.schemes import SCHEMES
 from certmark.watermark.schemes.published import Published

@@ -43,9 +43,9 @@ def _rises(name: str, low: float, high: float, margin: float, table: Table) -> J
     )
 
 
-def _detected(table: Table, **labels: object) -> Judgement:
+def _detected(table: Table, threshold: float = _ACCUSES, **labels: object) -> Judgement:
     ts = table.column("t", **labels)
-    return f"t = {span(ts, '.3g')}", min(ts) > _ACCUSES
+    return f"t = {span(ts, '.3g')}", min(ts) > threshold
 
 
 RATIO = (
@@ -106,11 +106,6 @@ TREND = (
 )
 
 
-def _found_everywhere(table: Table) -> Judgement:
-    ts = table.column("t", scheme="published")
-    return f"t = {span(ts, '.3g')}", min(ts) > _LEAST_REPORTED
-
-
 def _costs_little(table: Table) -> Judgement:
     losses = table.column("loss", scheme="published")
     return f"{span(losses, '.1%')}; mean {mean(losses):.2%}", mean(losses) <= 0.0111 + 0.005
@@ -139,7 +134,7 @@ EVERY_MODEL = (
         "The mark is detected for all three data sets and networks",
         "t = 2.56 to 18.10",
         "t is over 2.13 for each: 95%, the least effectiveness that it reports",
-        _found_everywhere,
+        partial(_detected, threshold=_LEAST_REPORTED, scheme="published"),
         needs_paper_scale=True,
     ),
     Claim(

@@ -11,13 +11,13 @@ from certmark.attacks import inputs
 from certmark.attacks.attack import attack
 from certmark.attacks.fine_tuning import EPOCHS
 from certmark.attacks.results import Outcome
-from certmark.attacks.thief import Loot
+from certmark.attacks.thief import Surrogate
 from certmark.errors import InputError, RunError
 from certmark.models.inspection import inspect
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.recipes.datasets import Data
 from certmark.recipes.lab import Figures, Job, Lab, Passes
-from certmark.recipes.training_jobs import SEED, Trained
+from certmark.recipes.training_jobs import Trained
 from certmark.watermark.mark import MarkResult, mark
 from certmark.watermark.scheme import Arrays, Finding
 from certmark.watermark.schemes.ptynet import PtyNet
@@ -106,7 +106,7 @@ class Marked(Job):
             note = f"a second try, after {str(error).partition(';')[0]}"
         return self._mark(lab, lab.model(self), 1 - TILT_STEP), note
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         images, gauge = lab.open(self.owner.data), self.gauge()
         try:
             result, note = self._mark_as_advised(lab)
@@ -142,14 +142,14 @@ class ChangedInputs(Job):
     strength: float
     images: int | None
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         change = partial(inputs.blur, sigma=self.strength)
         if self.change == "jpeg":
             change = partial(inputs.jpeg, quality=round(self.strength))
         test = lab.open(self.marked.owner.data).test
         model = as_classifier(lab.model(self.marked), lab.device)
         model.query(test.batch(slice(2)))  # `served` must know what kind of answers it gives
-        suspect = Loot(model, change).served()
+        suspect = Surrogate(model, change).served()
         accuracy = inspect(suspect, test, limit=self.images, device=lab.device).accuracy
         return self.marked.examine(lab, suspect, self.marked.gauge()) | {"accuracy": accuracy}
 
@@ -167,9 +167,9 @@ class Attacked(Job):
     """Of extraction into `arch`."""
     outside: Data | None = None
 
-    def run(self, lab: Lab, folder: Path) -> Figures:
+    def run(self, lab: Lab) -> Figures:
         images, gauge = lab.open(self.marked.owner.data), self.marked.gauge()
-        out = folder / "attack.json"
+        out = lab.folder(self) / "attack.json"
         out.unlink(missing_ok=True)  # a finished attack would not be shown to the gauge again
         (outcome,) = attack(
             self.marked.with_weights(lab),
@@ -182,8 +182,7 @@ class Attacked(Job):
             arch=self.arch,
             epochs=self.epochs,
             scheme=gauge,
-            seed=SEED,
-            device=lab.device,
+            **lab.options,
         ).attacks
         if outcome.accuracy is None:
             raise RunError(f"{self.attack}: {outcome.note}")

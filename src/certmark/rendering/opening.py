@@ -143,7 +143,8 @@ def _find_rows(result: Certification, saved_at: Path | None) -> None:
             if not path.is_file():
                 continue
             run, rows = read_certificates(path)
-            rows = sorted(rows, key=lambda row: row.index)[: result.images]
+            wanted = result.indices or range(result.images)
+            rows = sorted((row for row in rows if row.index in wanted), key=lambda row: row.index)
             if saving.rows_sha256(rows) == result.certificates_sha256:
                 result.rows, result.settings = tuple(rows), Settings(**dict(run))
                 result.sources |= _source(path)

@@ -1,6 +1,5 @@
 """`report`: results as one page that opens offline, for a reader who did not run them."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TypeVar
 
 from certmark.data.loading import DataLike
 from certmark.errors import InputError
-from certmark.files import PathLike, check_output, write_atomically
+from certmark.files import PathLike, write_atomically
 from certmark.rendering.opening import open_results
 from certmark.rendering.page import render
 from certmark.rendering.provenance import printable
@@ -21,13 +20,14 @@ from certmark.rendering.results import (
     Saved,
     Verification,
 )
-from certmark.rendering.saving import PAGE_SUFFIXES
 from certmark.rendering.sections.attacks import attacks_section
 from certmark.rendering.sections.certificates import certificates_section
 from certmark.rendering.sections.claims import claims_section, disputes_section
 from certmark.rendering.sections.privacy import privacy_section
 from certmark.rendering.sections.verification import verification_section
 from certmark.rendering.spreadsheet import as_csv
+from certmark.settings import job
+from certmark.settings.evaluation import ReportSettings
 
 Kind = TypeVar("Kind", bound=Saved)
 
@@ -42,26 +42,27 @@ class ReportResult:
 
 def report(
     *results: object,
-    out: PathLike = "report.html",
+    out: PathLike = ReportSettings.out,
     data: DataLike | None = None,
     csv: PathLike | None = None,
-    title: str = "Model evidence report",
+    title: str = ReportSettings.title,
+    overwrite: bool = False,
 ) -> ReportResult:
     """Write one page about results of `verify`, `attack`, `certify`, `audit_privacy` and `claim`.
 
     Each is a result, a saved one, a certificate file or a file of attack trials; a list of those;
     or a dict of them by the names to show. Sample images come from `data`, which was certified.
-    `csv` gets the figures as a table.
+    `csv` gets the figures as a table. A file that exists is replaced only with `overwrite`.
     """
-    named = [*_flatten(results, None)]
+    return _report(results, out=out, data=data, csv=csv, title=title, overwrite=overwrite)
+
+
+def write_report(settings: ReportSettings, stamp: bytes = b"") -> ReportResult:
+    """The outputs must have been taken. The page ends with the `stamp`."""
+    named, data = [*_flatten(settings.results, None)], settings.data
     if not named:
         raise InputError("a report needs at least one result")
-    inputs = [Path(each) for _, each in named if isinstance(each, str | os.PathLike)]
-    page = check_output(out, suffixes=PAGE_SUFFIXES, inputs=inputs)
-    if isinstance(data, str | os.PathLike):
-        inputs.append(Path(data))
-    table = None if csv is None else check_output(csv, suffixes=(".csv",), inputs=inputs)
-
+    page, table = Path(settings.out), None if settings.csv is None else Path(settings.csv)
     found: list[Saved] = []
     for name, source in named:
         for result in open_results(source):
@@ -82,11 +83,16 @@ def report(
         privacy_section(of(PrivacyAudit)),
     ]
     sections = [each for each in sections if each.verdicts]
-    write_atomically(page, render(title, sections).encode(errors="backslashreplace"))
+    write_atomically(
+        page, render(settings.title, sections).encode(errors="backslashreplace") + stamp
+    )
     if table is not None:
         write_atomically(table, as_csv([row for each in sections for row in each.records]))
     headlines = (verdict.headline for each in sections for verdict in each.verdicts)
     return ReportResult(page, table, tuple(headlines))
+
+
+_report = job(ReportSettings)(write_report)
 
 
 def _flatten(results: Sequence[object], name: str | None) -> Iterator[tuple[str | None, object]]:

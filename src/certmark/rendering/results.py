@@ -153,6 +153,8 @@ class Certification(Saved):
     queries: Count | None = None
     out: str | None = None
     certificates_sha256: str
+    indices: frozenset[int] | None = None
+    """The images' places in the data. None: they were the first ones."""
     rows: tuple[Certificate, ...] = ()
     """Empty if the certificate file of a saved result is out of reach."""
     settings: Settings | None = None

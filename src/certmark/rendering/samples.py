@@ -11,6 +11,7 @@ from PIL import Image
 
 from certmark.data.images import Images, to_levels
 from certmark.data.loading import FOR_TESTING, DataLike, open_data
+from certmark.data.pictures import unrounded
 from certmark.data.request import Request
 from certmark.rendering.results import Certification
 from certmark.smoothing.certificates import Certificate
@@ -41,7 +42,11 @@ def find_samples(run: Certification, data: DataLike) -> Found | None:
         images = source.load(split, ())
         if positions.min() < 0 or positions.max() >= len(images):
             continue
-        if [each.hex() for each in images.subset(positions).digests] == [r.image for r in checked]:
+        chosen, certified = images.subset(positions), [row.image for row in checked]
+        if any(
+            [each.hex() for each in form.digests] == certified
+            for form in (chosen, unrounded(chosen))
+        ):
             withheld = _may_hold_probes(images, run, alone=len(source.splits) == 1)
             return Found(images, () if withheld else rows, withheld)
     return None

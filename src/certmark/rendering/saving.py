@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 FORMAT = "certmark-result"
 VERSION = 1
-PAGE_SUFFIXES = ".html", ".htm"
 
 # By name, so that one command does not import the others.
 JOBS = {
@@ -39,6 +38,7 @@ def as_saved(result: Any, provenance: "Provenance | None") -> dict[str, Any]:
     saved |= json.loads(as_json(result))
     if saved["job"] == "certify":
         saved["certificates_sha256"] = rows_sha256(result.certificates)
+        saved["indices"] = [row.index for row in result.certificates]
     saved["provenance"] = provenance and provenance.model_dump(mode="json")
     return cast(dict[str, Any], all_printable(saved))
 

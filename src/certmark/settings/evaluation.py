@@ -161,6 +161,6 @@ class DemoSettings(Speed):
     ] = "certmark-demo"
     _: KW_ONLY
     overwrite: Annotated[
-        bool, Option("", "Run in DIR itself, and replace an earlier demo's files but for its key.")
+        bool, Option("", "Run in DIR itself, and replace an earlier demo's files. Its key is kept.")
     ] = False
     seed: Seed = None

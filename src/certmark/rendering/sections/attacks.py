@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from certmark.attacks.results import Outcome
+from certmark.attacks.table import ATTACKS
 from certmark.rendering.charts import chart, draw_attacks
 from certmark.rendering.numbers import counted, p_value_text, score_text, share_text
 from certmark.rendering.page import Details, Exhibit, Facts, Section, Table, Verdict
@@ -21,36 +22,6 @@ _FATES = {
     "lost": "Removed",
     "lost at a cost": "Removed at a cost",
     "not judged": "No verdict",
-}
-IN_PLAIN_WORDS = {
-    "none": "the model as it is",
-    "jpeg": "compresses each image",
-    "jpeg-45": "compresses each image hard",
-    "blur": "blurs each image",
-    "median": "smooths each image",
-    "noise": "adds noise to each image",
-    "bit-depth": "uses fewer colours",
-    "flip": "mirrors each image",
-    "shift": "moves each image a little",
-    "rescale": "shrinks and enlarges each image",
-    "prune": "deletes the smallest weights",
-    "quantise": "rounds the weights",
-    "fine-tune": "trains it further",
-    "fine-tune-10x": "trains it further, ten times as hard",
-    "retrain-last-layer": "replaces the last layer",
-    "fine-prune": "deletes idle parts, and trains further",
-    "label-smoothing": "trains further, on softened labels",
-    "regularise": "shrinks the weights, and trains further",
-    "overwrite": "adds a mark of the thief's own",
-    "informed": "retrains where such marks are placed",
-    "extract-soft": "trains a copy on its scores",
-    "extract-hard": "trains a copy on its answers",
-    "extract-soft-across": "trains another design on its scores",
-    "extract-hard-across": "trains another design on its answers",
-    "knockoff": "trains a copy on unrelated images",
-    "data-free": "trains a copy with no real images",
-    "harden": "trains a copy under noise",
-    "transfer": "retrains it for another task",
 }
 
 
@@ -149,7 +120,8 @@ def _exhibits(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) 
 
 
 def _meaning(outcome: Outcome) -> str:
-    return "; ".join(filter(None, (IN_PLAIN_WORDS.get(outcome.name), outcome.note)))
+    row = ATTACKS.get(outcome.name)
+    return "; ".join(filter(None, (row.words if row else None, outcome.note)))
 
 
 def _evidence(outcome: Outcome) -> str:

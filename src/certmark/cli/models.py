@@ -1,13 +1,14 @@
-"""`certmark inspect`."""
+"""The printing of `certmark inspect` and `export`."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from certmark.cli.commands import command
 from certmark.rendering.numbers import share_with_interval
-from certmark.settings.models import InspectSettings
+from certmark.settings.models import ExportSettings, InspectSettings
 
 if TYPE_CHECKING:
+    from certmark.models.exporting import ExportResult
     from certmark.models.inspection import InspectResult
 
 
@@ -25,3 +26,10 @@ def inspect(result: "InspectResult") -> Iterator[str]:
         yield f"Queries   {result.queries:,}"
     if result.agreement is not None and result.agreement_interval is not None:
         yield f"Agreement {share_with_interval(result.agreement, result.agreement_interval)}"
+
+
+@command(ExportSettings)
+def export(result: "ExportResult") -> Iterator[str]:
+    yield f"Wrote {result.out}: {result.precision}, SHA-256 {result.sha256}."
+    if result.agreement is not None:
+        yield f"It agrees with the float model on {result.agreement:.1%} of a sample."

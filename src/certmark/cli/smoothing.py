@@ -1,0 +1,77 @@
+"""The printing of the commands of randomized smoothing."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from certmark.cli.commands import command
+from certmark.rendering.numbers import radius_text, share_text
+from certmark.settings.smoothing import (
+    CertifySettings,
+    PredictSettings,
+    RadiusSettings,
+    ServeSettings,
+    TuneNoiseSettings,
+)
+
+if TYPE_CHECKING:
+    from certmark.serving.serve import ServeResult
+    from certmark.smoothing.certify import CertifyResult
+    from certmark.smoothing.noise_search import TuneNoiseResult
+    from certmark.smoothing.predict import PredictResult
+    from certmark.smoothing.radius import RadiusResult
+
+
+@command(CertifySettings, report=True)
+def certify(result: "CertifyResult") -> Iterator[str]:
+    about, labelled = result.classifier, result.clean_accuracy is not None
+    yield f"{f'L{result.norm} radius':<13}certified {'accuracy' if labelled else '(no labels)'}"
+    for row in result.certified_accuracy:
+        share = row.certified if row.accuracy is None else row.accuracy
+        yield f"{radius_text(row.radius):<13}{share_text(share)}"
+    yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
+    if result.queries is not None:
+        yield f"Sent {result.queries:,} queries."
+    risk = f"is wrong with probability at most {result.alpha:g}" if result.alpha else "is exact"
+    yield f"Each row of {result.out} {risk}. Bound: {', '.join(result.bounds) or 'none used'}."
+    which = f"SHA-256 {about.sha256}" if about.sha256 else about.name
+    yield f"Classifier: {about.noise}, {about.runtime}, {about.precision}, {which}."
+
+
+@command(PredictSettings)
+def predict(result: "PredictResult") -> Iterator[str]:
+    names: dict[int | None, str] = dict(enumerate(result.classifier.spec.class_names or ()))
+    for index, prediction in enumerate(result.predictions):
+        answer = "abstained" if prediction is None else f"class {prediction}"
+        named = f" ({names[prediction]})" if prediction in names else ""
+        yield f"{result.files[index] if result.files else index}: {answer}{named}"
+    right = "" if result.accuracy is None else f", {result.accuracy:.1%} right"
+    yield f"{len(result.predictions):,} images, {result.abstained:,} abstentions{right}."
+
+
+@command(RadiusSettings)
+def radius(result: "RadiusResult") -> Iterator[str]:
+    yield f"Certified L{result.norm} radius {radius_text(result.certified)}. Bound: {result.bound}."
+    if result.searched is not None and result.direction is not None:
+        moves = ", ".join(f"{count:,} by {share:.2g}" for count, share in result.direction)
+        yield f"Searched, and not a certificate: about {result.searched:.3g}."
+        yield f"The worst direction found moves these numbers of pixels: {moves}."
+
+
+@command(TuneNoiseSettings, ending=lambda result: f"Next: {result.command}")
+def tune_noise(result: "TuneNoiseResult") -> Iterator[str]:
+    yield f"{'Shape':<8}{f'L{result.norm} robust score':<20}mean radius at each σ"
+    for row in result.shapes:
+        means = "  ".join(f"{each:.3g}" for each in row.mean_radii.values())
+        yield f"{row.shape:<8}{row.robust_score:<20.4g}{means}"
+    yield f"The best is {result.noise}, on {result.images:,} images: {result.measured_on}."
+
+
+@command(ServeSettings, announces="ready")
+def serve(result: "ServeResult") -> Iterator[str]:
+    token = " -H 'Authorization: Bearer TOKEN'" * result.needs_token
+    yield f"Serving {result.model_url}, with docs at {result.url}/docs. Ctrl-C stops it."
+    yield (
+        f"L{result.norm} radii under {result.classifier.noise}, "
+        f"from up to {result.draws:,} draws, at α = {result.alpha:g}."
+    )
+    yield f"Try: curl{token} -F file=@photo.jpg {result.url}/classify"
