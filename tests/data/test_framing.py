@@ -29,3 +29,18 @@ def test_a_class_is_found_by_any_of_its_synonyms_unless_two_share_it():
     assert found == {"Tench": 0, "golf_ball": 1, "tank suit": 3}
     with pytest.raises(InputError, match="class 2 or 3"):
         places_by_other_names(["maillot"], known)
+
+
+@pytest.mark.parametrize(("size", "corner"), [((256, 343), (16, 60)), ((341, 256), (58, 16))])
+def test_a_crop_is_cut_where_torchvision_cuts_it(size, corner):
+    """The corners are those of Resize(256) and CenterCrop(224), which round halves to even."""
+    left, top, right, bottom = Framing.centre_crop(0.875).box(size, 224, 224)
+    assert (top, left) == corner and right - left == bottom - top == 224
+
+
+def test_a_crop_keeps_a_models_filter_and_is_a_share():
+    own = Framing(crop=0.9, resampling="bicubic")
+    assert Framing.centre_crop(1, own) == Framing(keep_aspect=True, resampling="bicubic")
+    for share in 0, 224, float("nan"):
+        with pytest.raises(InputError, match="--crop"):
+            Framing.centre_crop(share)

@@ -35,11 +35,11 @@ def _no_token(monkeypatch):
 
 
 @contextmanager
-def serving(model, noise="gaussian:0.25", stop=None, classes=None, **options):
+def serving(model, noise="gaussian:0.25", stop=None, classes=None, side=12, **options):
     started, stop = queue.Queue(), stop or threading.Event()
     # As a function, a module is not exported, which takes seconds.
     model = model.forward if isinstance(model, torch.nn.Module) else model
-    model = certmark.load_model(model, input_shape=(1, 12, 12), classes=classes)
+    model = certmark.load_model(model, input_shape=(1, side, side), classes=classes)
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(
             certmark.serve, model, port=0, noise=noise, ready=started.put, stop=stop, **options
@@ -176,14 +176,15 @@ def test_each_request_has_fresh_noise_and_a_sound_radius():
 
 
 @pytest.mark.parametrize(
-    ("noise", "norm"), [("gaussian:0.25", 2), ("gaussian:0.25", np.inf), ("splitting:0.5", 1)]
+    ("noise", "norm"), [("gaussian:0.25", 2), ("gaussian:0.25", np.inf), ("splitting:0.1", 1)]
 )
 def test_a_small_pictures_radius_holds_in_its_own_pixels(noise, norm):
     """Enlarging doubles L2 distances. Two pictures of different classes must be out of reach."""
-    darker, lighter = (np.full((6, 6), level, np.uint8) for level in (125, 131))
-    apart = np.linalg.norm(np.full(36, 6 / 255), norm)
-    files = [png(darker, 6), png(lighter, 6)]
-    with serving(half_space(np.ones(144), 0), noise, norm=norm, draws=4000, alpha=1e-6) as client:
+    darker, lighter = (np.full((14, 14), level, np.uint8) for level in (126, 130))
+    plane = half_space(np.ones(784), 0)
+    apart = np.linalg.norm(np.full(196, 4 / 255), norm)
+    files = [png(darker, 14), png(lighter, 14)]
+    with serving(plane, noise, side=28, norm=norm, draws=4000, alpha=1e-6) as client:
         one, other = (client.post("/classify", content=file).json() for file in files)
         encoded = [base64.b64encode(file).decode() for file in files]
         both = outputs(client.post(INFER, json=request(encoded, "BYTES")))

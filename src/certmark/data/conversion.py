@@ -94,8 +94,8 @@ class _Axis:
 def _axis_norm(axis: _Axis, rounds: bool, norm: float) -> float:
     """Exact in L1, L2 and L∞, and between them bounded by the Riesz-Thorin theorem."""
     matrix = axis.matrix(rounds)
-    spectral = math.sqrt(np.linalg.eigvalsh((matrix @ matrix.T).toarray())[-1])
     outer, share = abs(matrix).sum(0 if norm < 2 else 1).max(), abs(2 / norm - 1)
+    spectral = np.linalg.eigvalsh((matrix @ matrix.T).toarray())[-1] ** 0.5 if share < 1 else 1
     return float(outer**share * spectral ** (1 - share))
 
 

@@ -1,5 +1,7 @@
 """The pixels that a picture file holds: upright, at their own depth, and never blank by mistake."""
 
+import io
+import math
 import re
 import struct
 import sys
@@ -10,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageStat, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageStat, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from certmark.data.images import Shape, to_levels
@@ -27,6 +29,7 @@ _TURNS = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE",
     6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90",
 }  # fmt: skip
+_EXIF = b"Exif\0\0"
 _SWAPPED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _SENSOR_BITS = 14  # the deepest of the usual sensors that do not fill 16 bits
 _BLACK_BITS = 12  # of 16: under a sixteenth of white
@@ -98,18 +101,31 @@ def decode(file: IO[bytes], name: str, most_pixels: int) -> Decoded:
         raise InputError(f"{name} is truncated or damaged: {one_line(error)}") from error
 
 
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:  # a bad resolution tag is enough, so hide a JPEG's EXIF
+        file.seek(0)
+        if (head := file.read(2)) != b"\xff\xd8":
+            raise
+        before, _, after = (head + file.read()).partition(_EXIF)
+        picture = Image.open(io.BytesIO(before + _EXIF.upper() + after), formats=_FORMATS)
+        picture.info["exif"] = after
+        return picture
+
+
 def _decode(file: IO[bytes], name: str, most_pixels: int) -> Decoded:
-    opened = Image.open(file, formats=_FORMATS)
+    opened = _open(file)
     check_pixels(name, *opened.size, most_pixels)
-    tags, layouts = dict(getattr(opened, "tag_v2", {})), [tile[3] for tile in opened.tile]
-    bits = max(tags.get(Tag.BitsPerSample, [8]))
-    picture = _upright(opened)
-    if picture.has_transparency_data:
+    tags, tiles = getattr(opened, "tag_v2", {}), [*opened.tile]
+    bits, picture = max(tags.get(Tag.BitsPerSample, [8])), _upright(opened)
+    if picture.has_transparency_data and not picture.mode.startswith("I"):
         _check_ink(picture, name)
         picture.info.pop("transparency", None)  # it is dropped anyway, and Pillow would warn
     if picture.mode == "F":
         raise InputError(f"{name} has floating-point pixels; save it with 8 or 16 bits")
-    white = 4095 if bits == 12 else 65535
+    deep, white = None, 4095 if bits == 12 else 65535
+    layout: Any = tiles[0].args if tiles else None
     if picture.mode.startswith("I"):
         deep = planes(picture)
         if deep.min() < 0 or deep.max() > white:
@@ -117,11 +133,16 @@ def _decode(file: IO[bytes], name: str, most_pixels: int) -> Decoded:
         if tags.get(Tag.PhotometricInterpretation) == 0:  # 0 is white; Pillow minds that in 8 bits
             deep = white - deep
         picture = Image.fromarray(to_levels(deep[0].astype(np.float32) / np.float32(white)))
-    elif bits == 16 or (opened.format == "PNG" and ";16" in layouts[0]):
+    elif bits == 16 or (opened.format == "PNG" and ";16" in layout):
         if tags.get(Tag.PlanarConfiguration) == 2 or picture.mode == "CMYK":
             raise InputError(f"{name} has 16-bit inks or planes; save it as a PNG, or with 8 bits")
         deep = _both_bytes(file, picture)
-    else:
+    if tiles and tiles[0].codec_name == "ppm" and layout[1] > 255:  # Pillow rescales and rounds
+        file.seek(tiles[0].offset)
+        shape, white = (picture.height, picture.width, len(picture.mode)), layout[1]
+        stored = np.frombuffer(file.read(2 * math.prod(shape)), ">u2").reshape(shape)
+        deep = stored.clip(0, white).transpose(2, 0, 1)
+    if deep is None:
         return Decoded(name, picture)
     file.seek(0)
     stated = re.search(rb"(?s)\0\0\0[\1-\4]sBIT(.)", file.read(2**16))
@@ -156,7 +177,7 @@ def _orientation(picture: Image.Image) -> int:
     with suppress(Exception):
         return int(picture.getexif()[Tag.Orientation])
     with suppress(KeyError, struct.error):
-        exif = picture.info["exif"].removeprefix(b"Exif\0\0")
+        exif = picture.info["exif"].removeprefix(_EXIF)
         order = {b"II": "<", b"MM": ">"}[exif[:2]]
         (start,) = struct.unpack_from(order + "L", exif, 4)
         for entry in range(struct.unpack_from(order + "H", exif, start)[0]):
