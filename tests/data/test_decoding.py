@@ -123,7 +123,7 @@ def test_ink_in_the_alpha_channel_alone_is_refused():
         saved(palette, transparency=0),
     ]
     for file in drawings:
-        with pytest.raises(InputError, match="alpha.*background"):
+        with pytest.raises(InputError, match=r"alpha.*background"):
             read(file)
     visible = saved(Image.fromarray(np.dstack([200 * ink, 255 * ink])))
     assert np.array_equal(read(visible).batch()[0, 0] * 255, 200 * ink)

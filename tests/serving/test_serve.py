@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import queue
+import random
 import signal
 import socket
 import subprocess
@@ -173,6 +174,24 @@ def test_each_request_has_fresh_noise_and_a_sound_radius():
     for each in answers:
         assert (each["prediction"], each["alpha"]) == ([1], [1e-9])
         assert 0 < each["radius"][0] <= 0.4
+
+
+def test_no_seed_of_the_process_decides_the_noise():
+    plane, seen = half_space(np.ones(144), 0.4), []
+
+    def model(images):
+        seen.extend(image.tobytes() for image in images.numpy())
+        return plane(images)
+
+    runs = []
+    for _ in range(2):
+        with torch.random.fork_rng(), serving(model) as client:
+            torch.manual_seed(0), np.random.seed(0), random.seed(0)  # noqa: NPY002
+            seen.clear()
+            draws = client.post("/classify", content=png(GREY[0, 0])).json()["draws"]
+            runs.append((set(seen), draws))
+    (first, _), (second, draws) = runs
+    assert len(second - first) >= draws > 0
 
 
 @pytest.mark.parametrize(

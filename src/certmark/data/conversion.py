@@ -66,9 +66,8 @@ class _Axis:
         if self.resampling == "nearest":  # ties are left to Pillow
             line = Image.fromarray(np.arange(self.length, dtype=np.int32)[None])
             box = self.start, 0, self.end, 1
-            return self._picking(
-                np.ravel(line.resize((self.count, 1), Image.Resampling.NEAREST, box))
-            )
+            picked = line.resize((self.count, 1), Image.Resampling.NEAREST, box)
+            return self._picking(np.asarray(picked)[0])
         (support, kernel), spread = _FILTERS[self.resampling], max(scale, 1)
         reach = support * spread
         centres = float(start) + (np.arange(self.count)[:, None] + 0.5) * scale
@@ -129,7 +128,7 @@ class Conversion:
     def apply(self, pixels: NDArray[Any]) -> Batch:
         """C×H×W pixels, converted without rounding."""
         if not self.changes:
-            return (pixels / 255).astype(np.float32)
+            return np.asarray(pixels / 255, np.float32)
         down, across = (axis.matrix() for axis in self._axes())
         strips = np.array_split(pixels, -(-pixels[0].size // _STRIP_PIXELS), axis=1)
         planes = []

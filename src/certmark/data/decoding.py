@@ -161,9 +161,8 @@ def _both_bytes(file: IO[bytes], high: Image.Image) -> NDArray[Any]:
     grey = again.tile[0][3] == "LA;16B"  # its four bytes are read as they lie
     again.tile = [tile._replace(args=swapped(tile[3])) for tile in again.tile]
     low = planes(_upright(again))
-    if grey:
-        return low[:1].astype(np.uint16) << 8 | low[1:2]
-    return planes(high)[:3].astype(np.uint16) << 8 | low[:3]
+    upper, lower = (low[:1], low[1:2]) if grey else (planes(high)[:3], low[:3])
+    return np.asarray(upper.astype(np.uint16) << 8 | lower)
 
 
 def _upright(picture: Image.Image) -> Image.Image:

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
 from fastapi import HTTPException, Request
@@ -19,24 +18,6 @@ Result = TypeVar("Result")
 
 SECONDS_FOR_A_BODY = 30
 SECONDS_IN_LINE = 60
-
-
-@dataclass(frozen=True)
-class Limits:
-    body_bytes: int
-    batch: int
-    queue: int
-    """Requests that may wait, besides the one that is being answered."""
-
-    def check_body(self, size: int) -> None:
-        if size > self.body_bytes:
-            raise HTTPException(413, f"the body is over the limit of {self.body_bytes:,} bytes")
-
-    def check_batch(self, images: int) -> None:
-        if images > self.batch:
-            raise HTTPException(
-                413, f"{images} images are over the limit of {self.batch} a request"
-            )
 
 
 def try_later(status: int, reason: str) -> HTTPException:
@@ -57,26 +38,30 @@ def check_caller(request: Request, token: str | None) -> None:
         raise HTTPException(403, "without a token, only this machine's own programs are answered")
 
 
-async def read_body(request: Request, limits: Limits) -> Message:
-    limits.check_body(int(request.headers.get("content-length", 0)))
+async def read_body(request: Request, most_bytes: int) -> Message:
+    def check(size: int) -> None:
+        if size > most_bytes:
+            raise HTTPException(413, f"the body is over the limit of {most_bytes:,} bytes")
+
+    check(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(SECONDS_FOR_A_BODY):
             async for piece in request.stream():
                 body += piece
-                limits.check_body(len(body))
+                check(len(body))
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {SECONDS_FOR_A_BODY} s") from None
-    message = unpacked(Message(bytes(body), request.headers), limits.body_bytes)
-    limits.check_body(len(message.body))
+    message = unpacked(Message(bytes(body), request.headers), most_bytes)
+    check(len(message.body))
     return message
 
 
 class Line:
     """One request is worked on at a time, since one already keeps every core busy."""
 
-    def __init__(self, limits: Limits, stopping: threading.Event) -> None:
-        self._places, self.stopping = limits.queue + 1, stopping
+    def __init__(self, most_waiting: int, stopping: threading.Event) -> None:
+        self._places, self.stopping = most_waiting + 1, stopping
         self._turn, self._worker = asyncio.Lock(), ThreadPoolExecutor(1)
 
     @contextmanager

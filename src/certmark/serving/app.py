@@ -16,8 +16,9 @@ from certmark.errors import CertmarkError, InputError
 from certmark.models.endpoints.wire import Malformed, Message
 from certmark.progress import log
 from certmark.serving import inference, openapi
-from certmark.serving.admission import Limits, Line, check_caller, read_body, try_later
+from certmark.serving.admission import Line, check_caller, read_body, try_later
 from certmark.serving.certifier import Answer, Certifier
+from certmark.settings.smoothing import ServeSettings
 from certmark.smoothing.smoothed import Description, now
 
 
@@ -35,9 +36,8 @@ class Certified(Answer):
 class Service:
     """Its methods are the routes, and their docstrings go in the OpenAPI document."""
 
-    name: str
+    settings: ServeSettings
     certifier: Certifier
-    limits: Limits
     line: Line
     token: str | None
 
@@ -47,7 +47,7 @@ class Service:
     async def ready(self) -> dict[str, str | bool]:
         self.line.check_open()
         self._check_budget(1)
-        return {"name": self.name, "ready": True}
+        return {"name": self.settings.name, "ready": True}
 
     async def server_metadata(self) -> dict[str, object]:
         return {
@@ -59,7 +59,7 @@ class Service:
     async def model_metadata(self) -> dict[str, object]:
         """The tensors, and the classifier that the certificates are about."""
         about = {"classifier": self.certifier.description, "norm": self.certifier.norm}
-        return inference.metadata(self.name, self.certifier) | about
+        return inference.metadata(self.settings.name, self.certifier) | about
 
     async def infer(self, request: Request) -> Response:
         """Certify a batch: floats from 0 to 1, UINT8 pixels, or picture files as BYTES.
@@ -67,7 +67,7 @@ class Service:
         Where `abstained` is true, `prediction` is −1 and `radius` is 0.
         """
         with self.line.place():
-            message = await read_body(request, self.limits)
+            message = await self._body(request)
             reply = await self.line.run(request, lambda: self._infer(message))
         return Response(reply.body, headers=reply.headers)
 
@@ -75,10 +75,8 @@ class Service:
         """Certify one picture file, sent as the body or in a form."""
         about = self.certifier
         with self.line.place():
-            file = await _file_in(request, (await read_body(request, self.limits)).body)
-            (answer,) = await self.line.run(
-                request, lambda: self._answers(about.from_files([file]))
-            )
+            images = about.from_files([await _file_in(request, (await self._body(request)).body)])
+            (answer,) = await self.line.run(request, lambda: self._answers(images))
         return Certified(
             **asdict(answer),
             norm=about.norm,
@@ -90,15 +88,18 @@ class Service:
     async def check_caller(self, request: Request) -> None:
         check_caller(request, self.token)
 
+    async def _body(self, request: Request) -> Message:
+        return await read_body(request, int(self.settings.max_body * 2**20))
+
     def _infer(self, message: Message) -> Message:
         asked, tensor = inference.read_request(message)
         if tensor.dtype == object:
-            self.limits.check_batch(tensor.size)
             images = self.certifier.from_files([*tensor.flat])
         else:
             images = self.certifier.from_tensor(tensor)
-            self.limits.check_batch(len(images))
-        return inference.reply(asked, self._answers(images), self.name, self.certifier)
+        if len(images) > (most := self.settings.max_batch):
+            raise HTTPException(413, f"{len(images)} images are over the limit of {most} a request")
+        return inference.reply(asked, self._answers(images), self.settings.name, self.certifier)
 
     def _answers(self, images: Images) -> list[Answer]:
         self._check_budget(len(images))
@@ -125,7 +126,7 @@ def make_app(service: Service) -> FastAPI:
     app.get("/v2/health/live")(service.live)
     app.get("/v2/health/ready")(service.ready)
     guarded.get("/v2")(service.server_metadata)
-    model = f"/v2/models/{service.name}"
+    model = f"/v2/models/{service.settings.name}"
     for path in model, f"{model}/versions/{inference.VERSION}":
         app.get(f"{path}/ready")(service.ready)
         guarded.get(path)(service.model_metadata)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from certmark.data.conversion import Conversion
@@ -12,9 +12,10 @@ from certmark.data.images import Batch, Images
 from certmark.data.pictures import Pictures, Uploads, conversions, unrounded
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
-from certmark.noise import Noise, sampler_for
+from certmark.noise import sampler_for
 from certmark.noise.grid import GridSampler
 from certmark.randomness import new_secret
+from certmark.settings.smoothing import ServeSettings
 from certmark.smoothing.notes import about_endpoint
 from certmark.smoothing.proofs import proof_for
 from certmark.smoothing.smoothed import (
@@ -47,28 +48,17 @@ class Answer:
 class Certifier:
     """Not for several threads at once."""
 
-    def __init__(
-        self,
-        model: Classifier,
-        noise: str | Noise | None,
-        *,
-        norm: float,
-        draws: int,
-        alpha: float,
-        zeta: float,
-        iota: float,
-        precision: str | None,
-    ) -> None:
-        self._sampler = sampler_for(noise_for(model, noise))
+    def __init__(self, model: Classifier, settings: ServeSettings) -> None:
+        self._settings, norm, draws = settings, settings.norm, settings.draws
+        self._sampler = sampler_for(noise_for(model, settings.noise))
         if model.spec.input_shape is None:
             raise InputError("the model does not say its input shape; give --input-shape")
         self.shape, self.norm = model.spec.input_shape, f"{norm:.15g}"
-        self._proof = proof_for(self._sampler, norm, int(np.prod(self.shape)), (), draws, alpha)
-        self._norm = norm
-        self._thresholds, self._cost = (zeta, iota), draws + QUERIES_PER_VERDICT
+        self._proof = proof_for(self._sampler, norm, prod(self.shape), (), draws, settings.alpha)
+        self._cost = draws + QUERIES_PER_VERDICT
         model.meter.require_room(QUERIES_AT_START + self._cost, "--draws")
-        self._smoothed = Smoothed(model, self._sampler, self.shape, precision)
-        # A caller's radius is about the tensor that they sent, so none is resized.
+        self._smoothed = Smoothed(model, self._sampler, self.shape, settings.precision)
+        # A tensor of another shape is more likely a mistake than a picture to be resized.
         self._model = replace(self._smoothed.classifier, resize=False)
         self.alpha, self.description = self._proof.alpha, self._smoothed.description
         self.notes = *about_endpoint(self._smoothed, now()), *self._smoothed.notes
@@ -92,8 +82,9 @@ class Certifier:
         return lambda: self._answers(batch, ways)
 
     def _answers(self, batch: Batch, ways: Sequence[Conversion]) -> list[Answer]:
+        thresholds = self._settings.zeta, self._settings.iota
         jobs = (
-            (index, image, with_thresholds(self._proof.sample(None), *self._thresholds))
+            (index, image, with_thresholds(self._proof.sample(None), *thresholds))
             for index, image in enumerate(batch)
         )
         # Whoever knew the noise could build an image on which the votes mislead.
@@ -104,5 +95,5 @@ class Certifier:
         number, names = verdict.prediction, self._model.spec.class_names or ()
         name = None if number is None else names[number] if number < len(names) else str(number)
         at_input, _ = self._proof.radius(verdict)
-        radius = conversion.radius(at_input, self._norm)
+        radius = conversion.radius(at_input, self._settings.norm)
         return Answer(number, name, number is None, radius, at_input, self.alpha, verdict.draws)

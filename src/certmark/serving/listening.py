@@ -28,7 +28,7 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, ready: Callable[[], None], stop: threading.Event) -> None:
+    def __init__(self, app: FastAPI, ready: Callable[[], object], stop: threading.Event) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
