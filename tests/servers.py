@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+import re
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -15,7 +17,7 @@ from PIL import Image
 
 V2, TF, HF = "/v2/models/net", "/v1/models/net", "/models/owner/net"
 NAMES = "ant", "bee", "cat", "dog"
-_TYPES = {"FP32": "<f4", "FP16": "<f2", "UINT8": "u1"}
+_TYPES = {"FP64": "<f8", "FP32": "<f4", "FP16": "<f2", "UINT8": "u1"}
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Seen:
     tensor: np.ndarray
     at: float
     number: int
+    body: bytes
     answered: bool = False
 
     @property
@@ -85,7 +88,7 @@ class Server:
     def post(self, path, headers, body):
         tensor = _tensor(path, headers, body)
         with self._lock:
-            seen = Seen(path, headers, tensor, time.monotonic(), len(self.seen))
+            seen = Seen(path, headers, tensor, time.monotonic(), len(self.seen), body)
             self.seen.append(seen)
         if self.fault and (reply := self.fault(seen)):
             return reply
@@ -125,14 +128,22 @@ def _tensor(path, headers, body):
             return np.stack([*map(picture, files)])
         dtype = _TYPES[given["datatype"]]
         values = np.frombuffer(tail, dtype) if tail else np.array(given["data"], dtype)
-        return values.reshape(given["shape"])
+        values = values.reshape(given["shape"])
+        if values.tobytes().startswith(b"\x89PNG"):
+            return np.stack([picture(row.tobytes()) for row in np.atleast_2d(values)])
+        return values
     if path.startswith("/v1"):
         rows = json.loads(body)["instances"]
         if isinstance(rows[0], dict):
             return np.stack([picture(base64.b64decode(row["b64"])) for row in rows])
         return np.array(rows, np.float32)
-    in_json = headers["content-type"] == "application/json"
-    return picture(base64.b64decode(json.loads(body)["inputs"]) if in_json else body)[None]
+    kind = headers["content-type"]
+    if kind == "application/json":
+        body = base64.b64decode(re.search(rb'iVBOR[^"]+', body)[0])
+    elif kind.startswith("multipart/form-data"):
+        (part,) = message_from_bytes(f"Content-Type: {kind}\n\n".encode() + body).get_payload()
+        body = part.get_payload(decode=True)
+    return picture(body)[None]
 
 
 class _Handler(BaseHTTPRequestHandler):

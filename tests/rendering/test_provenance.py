@@ -2,6 +2,7 @@ import hashlib
 import shlex
 from typing import Annotated
 
+import pytest
 import typer
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,13 +15,25 @@ PART = st.text("ab1:=&@%.-_+", max_size=6)
 
 @given(PART, PART, st.sampled_from(["", "/", "/v2/models/m"]), st.sampled_from("?#"), PART, PART)
 def test_no_credential_in_a_url_is_shown(user, password, path, mark, before, after):
-    url = f"https://{user}SECRET:SECRET{password}@host:80{path}{mark}{before}SECRET{after}SECRET"
-    assert printable(f"at {url} today") == f"at https://host:80{path}?HIDDEN today"
+    url = (
+        f"https://{user}SECRET:SECRET{password}@a.example:80{path}{mark}{before}SECRET{after}SECRET"
+    )
+    assert printable(f"at {url} today") == f"at https://a.example:80{path}?HIDDEN today"
     command = printable(Provenance.now("verify", [("", url), ("--key", "k")]).command)
-    assert shlex.split(command)[2:] == [f"https://host:80{path}?HIDDEN", "--key", "k"]
+    assert shlex.split(command)[2:] == [f"https://a.example:80{path}?HIDDEN", "--key", "k"]
 
 
-@given(st.text(min_size=1).filter(lambda name: "://" not in name))
+@pytest.mark.parametrize(
+    "url",
+    ["http://bob:two words SECRET@h/m", "http://h/m?auth=Bearer SECRET", "h.example/m?key=SECRET"],
+)
+def test_a_space_or_a_typing_error_hides_no_credential_from_the_record(url):
+    made = Provenance.now("verify", [("", url), ("--against", url)])
+    earlier = made.model_dump() | {"command": shlex.join(["certmark", "verify", url])}
+    assert "SECRET" not in made.command + Provenance.model_validate(earlier).command
+
+
+@given(st.text(min_size=1).filter(lambda name: not set(name) & set("/?@\\")))
 def test_a_name_stays_one_word_of_the_command(name):
     command = Provenance.now("certify", [("--out", name), ("--stop-early", None)]).command
     assert shlex.split(command) == ["certmark", "certify", "--out", name, "--stop-early"]

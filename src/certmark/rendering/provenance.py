@@ -11,9 +11,9 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import AwareDatetime, BaseModel, field_validator
 
-HIDDEN = "HIDDEN"
+from certmark.urls import HIDDEN, redacted
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
 # The seed of any run may be the one that made a key's secret.
@@ -25,7 +25,8 @@ _HASHED_OPTIONS = {
     *("--authority", "--judge", "--beacon", "--owner"),
     *("--first", "--second"),
 }
-# A query that is hidden already keeps the quote that closes its word of a command.
+# For text in a file that certmark may not have written. A query that is hidden already keeps the
+# quote that closes its word of a command.
 _URL = re.compile(rf"(?i)(https?://)(?:[^\s/?#]*@)?([^\s?#]*)([?#](?!{HIDDEN}'(?!\S))\S*)?")
 
 Given = tuple[str, str | None]
@@ -38,6 +39,16 @@ class Provenance(BaseModel):
     versions: dict[str, str]
     files: dict[str, str]
     """The SHA-256 of each input file."""
+
+    @field_validator("command")
+    @staticmethod
+    def _without_credentials(command: str) -> str:
+        """Earlier versions stored what followed a space in a password or a query."""
+        with suppress(ValueError):
+            words = shlex.split(command)
+            if (safe := [*map(redacted, words)]) != words:
+                return shlex.join(safe)
+        return command
 
     @staticmethod
     def now(command: str = "", given: Sequence[Given] = ()) -> "Provenance":
@@ -80,7 +91,7 @@ def _versions() -> dict[str, str]:
 def _words(name: str, value: str | None) -> list[str]:
     if value is None:
         return [name]
-    shown = HIDDEN if _SECRET_OPTION.search(name) else printable(value)
+    shown = HIDDEN if _SECRET_OPTION.search(name) else printable(redacted(value))
     return [name, shown] if name else [shown]
 
 

@@ -1,14 +1,19 @@
 import base64
+import html
+import json
 import logging
 import traceback
+from urllib.parse import quote_plus
 
 import pytest
 from helpers import floats, task
 from servers import V2, Reply, Server
 
 import certmark
-from certmark import InputError
-from certmark.models.endpoints.address import Address, printable
+from certmark import InputError, RunError
+from certmark.claim.fetching import exchange
+from certmark.models.endpoints.address import Address
+from certmark.urls import redacted
 
 IMAGES = floats(task(3)[0]).numpy()
 SECRETS = "tok-123456", "pass-123456", "key/123456", "key%2F123456"
@@ -87,6 +92,45 @@ def test_a_server_that_repeats_credentials_is_not_quoted(token_env):
     assert len(server.seen) == 1 and not [each for each in (*SECRETS, sent, "\x1b") if each in text]
 
 
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda token: json.dumps({"why": token}).replace("/", "\\/").replace("+", "\\u002B"),
+        lambda token: json.dumps({"error": {"why": json.dumps(token)}}),
+        lambda token: "x" * 195 + html.escape(token) * 30,
+        lambda token: quote_plus(quote_plus(token)),
+    ],
+)
+def test_an_escaped_token_is_not_quoted(monkeypatch, spelling):
+    monkeypatch.setenv("MY_TOKEN", token := "Q1/Q2+Q3\"Q4\\Q5<Q6'Q7=")
+    reply = Reply(spelling(token).encode(), 401)
+    with Server(None, fault=lambda seen: reply) as server, pytest.raises(InputError) as raised:
+        certmark.endpoint(server.url(), token_env="MY_TOKEN").query(IMAGES)
+    assert "***" in str(raised.value) and "Q" not in str(raised.value)
+
+
+def test_a_token_can_go_in_the_path_unseen(owner, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Server(owner.module) as server:
+        url = server.url("/models/{token}/net")
+        model = certmark.endpoint(url + "?key={token}", token_env="MY_TOKEN")
+        certmark.inspect(model, IMAGES[:1])
+        for mistake in url, server.url("/sk-" + "123456" * 6), server.url("/net&key=123456"):
+            with pytest.raises(InputError, match="--token-env") as raised:
+                certmark.endpoint(mistake)
+            assert "123456" not in str(raised.value)
+    (seen,) = server.seen
+    assert seen.path == "/models/tok-123456/net?key=tok-123456"
+    assert model.address == url and "authorization" not in seen.headers
+    assert "123456" not in caplog.text + repr(model)
+
+
+def test_an_authoritys_errors_name_only_its_host():
+    with Server(None) as server, pytest.raises(RunError, match="HTTP 404") as raised:
+        exchange(server.url("/pass-123456?key=a pass-123456").replace("//", "//a b:pass-123456@"))
+    assert "123456" not in "".join(traceback.format_exception(raised.value, limit=0))
+
+
 def test_no_redirect_is_followed(owner):
     with Server(owner.module) as target, Server(None) as server:
         location = target.url(V2 + "/infer?signature=abcdef")
@@ -107,7 +151,5 @@ def test_mistakes_do_not_show_the_credential(monkeypatch):
         ]:
             with pytest.raises(InputError) as raised:
                 certmark.endpoint(url, **options)
-            assert "123456" not in "".join(traceback.format_exception(raised.value)) + printable(
-                url
-            )
+            assert "123456" not in "".join(traceback.format_exception(raised.value)) + redacted(url)
     assert server.gets == []

@@ -221,7 +221,11 @@ def test_every_command_refuses_a_budget_that_is_too_small_before_paying(owner, d
 
 @pytest.mark.parametrize(
     "refusal",
-    [Reply("", 413), Reply({"error": "inference request batch-size must be <= 5 for 'net'"}, 400)],
+    [
+        Reply("", 413),
+        Reply({"error": "inference request batch-size must be <= 5 for 'net'"}, 400),
+        Reply({"error": "Task size 8 is larger than maximum input batch size 5"}, 400),
+    ],
 )
 def test_the_batch_shrinks_until_it_fits(owner, refusal):
     with Server(owner.module, fault=lambda seen: len(seen.tensor) > 5 and refusal) as server:
@@ -278,6 +282,16 @@ def test_concurrency_and_rate_are_kept_to(owner):
         server.fault, start = None, time.monotonic()
         certmark.endpoint(server.url(), rate=20, request_size=1).query(IMAGES[:10])
     assert server.seen[-1].at - start >= 10 / 20
+
+
+def test_requests_can_be_held_to_a_size_that_was_answered(owner):
+    with Server(owner.module) as server:
+        model = certmark.endpoint(server.url(), concurrency=1)
+        assert [model.backend.request_size(each) for each in (144, 3 * 224 * 224)] == [64, 6]
+        model.query(IMAGES[:15])
+        model.backend.hold_request_size()
+        model.query(IMAGES)
+    assert model.backend.request_size(144) == max(len(each.tensor) for each in server.seen) == 8
 
 
 def test_bad_settings_are_refused(owner, cli):

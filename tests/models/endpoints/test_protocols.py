@@ -12,8 +12,8 @@ import certmark
 from certmark import InputError, RunError
 from certmark.data.images import Images
 from certmark.distillation.ledger import open_ledger
+from certmark.models import endpoints
 from certmark.models.answers import Answers
-from certmark.models.endpoints import connection
 
 IMAGES = floats(task(21)[0]).numpy()
 
@@ -49,6 +49,8 @@ def tf_metadata(shape, dtype="DT_FLOAT"):
         (V2, v2_metadata([-1, 12, 12]), with_channel, (1, 12, 12)),
         (V2, v2_metadata([-1, 144]), with_channel, None),
         (V2, v2_metadata([-1, 1], "BYTES"), None, None),
+        (V2, v2_metadata([-1, -1], "UINT8"), None, None),
+        (V2, v2_metadata([-1], "UINT8"), None, None),
         (TF + ":predict", None, from_nhwc, None),
         (TF + "/labels/stable", tf_metadata([-1, 12, 12, 1]), from_nhwc, (1, 12, 12)),
         (TF, tf_metadata([-1], "DT_STRING"), None, None),
@@ -96,6 +98,39 @@ def test_hugging_face_gets_clipped_pictures_and_gives_names(owner, wants):
         assert server.received == sent <= len(IMAGES) + 3
     assert model.spec.clip == (0, 1)
     assert np.array_equal(3 - labels, owner.module(torch.tensor(noisy).clip(0, 1)).argmax(1))
+
+
+@pytest.mark.parametrize(
+    ("send", "shape", "dtype"),
+    [
+        ("float64:-1,144", (144,), np.float64),
+        ("UINT8:[-1, 12, 12]", (12, 12), np.uint8),
+        ("fp16", (1, 12, 12), np.float16),
+        ("file", (1, 12, 12), np.uint8),
+    ],
+)
+def test_without_metadata_the_user_says_what_to_send(owner, send, shape, dtype):
+    with Server(owner.module, to_images=with_channel) as server:
+        labels = certmark.endpoint(server.url(), send=send).query(IMAGES).labels
+    assert {(each.tensor.shape[1:], each.tensor.dtype.type) for each in server.seen} == {
+        (shape, dtype)
+    }
+    assert np.array_equal(labels, owner.module(torch.tensor(IMAGES)).argmax(1))
+
+
+def test_the_output_is_asked_for_by_name(owner):
+    with Server(owner.module, fault=lambda seen: seen.binary and Reply("", 400)) as server:
+        certmark.endpoint(server.url(), output_name="y").query(IMAGES[:1])
+    assert [b'"outputs":[{"name":"y"}]' in each.body for each in server.seen] == [True, True]
+
+
+def test_the_complaint_about_the_input_outlasts_a_format_that_is_not_understood():
+    def fault(seen):
+        return Reply("Internal", 500) if seen.binary else Reply({"error": "wrong shape"}, 400)
+
+    useful = "times: HTTP 400: wrong shape.*--input-shape"
+    with Server(None, fault=fault) as server, pytest.raises(InputError, match=useful):
+        certmark.endpoint(server.url(), retries=3).query(IMAGES)
 
 
 def test_passing_errors_do_not_cost_the_one_format_that_works(owner):
@@ -150,6 +185,9 @@ TOP = tensor("top", "FP32", [[0.6, 0.2]])
         (V2, {"outputs": [TOP, tensor("classes", "BYTES", [["cat", "bee"]])]}),
         (TF, {"predictions": [{"classes": 1, "probabilities": [0.1, 0.2, 0.6, 0.1]}]}),
         (TF, {"predictions": ["cat"]}),
+        (TF, {"predictions": [{"cat": 0.6, "ant": 0.3}]}),
+        (TF, {"predictions": [[{"label": "ant", "score": 0.3}, {"label": "cat", "score": 0.6}]]}),
+        (TF, {"predictions": {"features": [[9.0, 0, 0]], "logits": [[0.1, 0.2, 0.6, 0.1]]}}),
         (HF, [[{"label": n, "score": s} for n, s in [("cat", 0.6), ("ant", 0.3), ("cat", 0.1)]]]),
     ],
 )
@@ -206,7 +244,7 @@ BINARY = v2_reply(TWO_ROWS, binary=True)
         (TF, Reply({"predictions": [{"y": [1, 0, 0, 0]}, {}]})),
         (HF, Reply([])),
         (HF, Reply({"error": "loading"})),
-        (HF, Reply([{"label": "cat"}])),
+        (HF, Reply([{"label": "cat"}, {"label": "ant"}])),
         (HF, Reply([{"label": "cat", "score": np.nan}, {"label": "ant", "score": 0.1}])),
     ],
 )
@@ -224,7 +262,7 @@ def test_a_bad_reply_is_an_error(path, reply):
 
 
 def test_replies_are_limited_in_size_packed_or_not(monkeypatch):
-    monkeypatch.setattr(connection, "MOST_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(endpoints, "MOST_REPLY_BYTES", 2**20)
     small = json.dumps(v2_reply(TWO_ROWS[1:]).content).encode()
     large, packed = small + b" " * 2**20, {"Content-Encoding": "gzip"}
     with Server(None, fault=lambda seen: reply) as server:

@@ -1,75 +1,57 @@
 """A model behind HTTP, as a classifier."""
 
-import math
-
-from certmark.errors import InputError, require_at_least
+from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.models.endpoints.address import Address
 from certmark.models.endpoints.backend import EndpointBackend, Protocol
 from certmark.models.endpoints.connection import Connection
-from certmark.models.endpoints.dispatch import Pace
 from certmark.models.endpoints.hugging_face import HuggingFace
+from certmark.models.endpoints.mlflow import MLflow
 from certmark.models.endpoints.open_inference import OpenInference
+from certmark.models.endpoints.plain_http import PlainHttp
 from certmark.models.endpoints.tensorflow_serving import TensorFlowServing
+from certmark.models.endpoints.torchserve import TorchServe
+from certmark.settings import job
+from certmark.settings.models import EndpointSettings
+from certmark.urls import refuse_token_in_path
+
+MOST_REPLY_BYTES = 32 * 2**20
 
 # A URL belongs to the first that recognises its path.
 _PROTOCOLS: dict[str, type[Protocol]] = {
     "v2": OpenInference,
     "tf-serving": TensorFlowServing,
+    "torchserve": TorchServe,
+    "mlflow": MLflow,
     "hf": HuggingFace,
+    "http": PlainHttp,
 }
-_MOST_CONCURRENCY = 256
+_REPEATED = "protocol", "send", "read", "token_env", "token_header", "input_name", "output_name"
 
 
-def endpoint(
-    url: str,
-    *,
-    protocol: str | None = None,
-    concurrency: int = 4,
-    rate: float | None = None,
-    timeout: float = 60,
-    retries: int = 10,
-    request_size: int | None = None,
-    token_env: str | None = None,
-    token_header: str | None = None,
-    input_name: str | None = None,
-    output_name: str | None = None,
-) -> Classifier:
+@job(EndpointSettings)
+def endpoint(settings: EndpointSettings) -> Classifier:
     """The model at `url`. Opening it reads the server's metadata, and sends no image.
-
-    `protocol` is `v2`, `tf-serving` or `hf`; by default the URL's path decides. At most `rate`
-    requests start in a second, each of up to `request_size` images, and each is tried again up to
-    `retries` times. `token_env` names the environment variable that holds a token for this URL. It
-    is sent as a bearer token, or bare in the header `token_header`.
 
     Pass the result to `load_model` to say what the server does not say of itself.
     """
-    if not 1 <= concurrency <= _MOST_CONCURRENCY:
-        raise InputError(f"--concurrency is from 1 to {_MOST_CONCURRENCY}, not {concurrency}")
-    require_at_least("--retries", retries, 0)
-    require_at_least("--request-size", request_size, 1)
-    for option, value in (("--rate-limit", rate), ("--timeout", timeout)):
-        if value is not None and not 0 < value < math.inf:
-            raise InputError(f"{option} must be above 0, not {value}")
-    address = Address(url, token_env, token_header)
-    chosen = protocol or next(
-        name for name, each in _PROTOCOLS.items() if each.recognises(address.path)
-    )
-    if chosen not in _PROTOCOLS:
-        raise InputError(f"--protocol is one of {', '.join(_PROTOCOLS)}, not {protocol!r}")
-    backend = EndpointBackend(
-        Connection(address, timeout, concurrency),
-        _PROTOCOLS[chosen](address.path, input_name, output_name),
-        Pace(concurrency, rate, retries),
-        request_size,
-    )
-    options = {
-        "protocol": protocol,
-        "token-env": token_env,
-        "token-header": token_header,
-        "input-name": input_name,
-        "output-name": output_name,
-    }
-    words = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    name = f"{address}, output {output_name}" if output_name else str(address)
+    refuse_token_in_path(settings.url)
+    address = Address(settings.url, settings.token_env, settings.token_header)
+    protocol = _protocol(settings, address.path)(address.path, settings)
+    connection = Connection(address, settings.timeout, MOST_REPLY_BYTES, settings.concurrency)
+    backend = EndpointBackend(connection, protocol)
+    given = {name: value for name in _REPEATED if (value := getattr(settings, name)) is not None}
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    # Ledgers are filed under the name, so a URL without these options keeps its own.
+    choices = {"output": settings.output_name, "send": settings.send, "read": settings.read}
+    name = ", ".join([str(address), *(f"{key} {value}" for key, value in choices.items() if value)])
     return Classifier(backend, backend.spec, name=name, arguments=(str(address), *words))
+
+
+def _protocol(settings: EndpointSettings, path: str) -> type[Protocol]:
+    if settings.protocol is None:
+        found = next(each for each in _PROTOCOLS.values() if each.recognises(path))
+        return PlainHttp if found is HuggingFace and (settings.send or settings.read) else found
+    if settings.protocol not in _PROTOCOLS:
+        raise InputError(f"--protocol is one of {', '.join(_PROTOCOLS)}, not {settings.protocol!r}")
+    return _PROTOCOLS[settings.protocol]

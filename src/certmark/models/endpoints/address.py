@@ -9,20 +9,14 @@ from urllib.parse import quote, unquote_plus
 
 import httpx
 
-from certmark.errors import InputError, one_line
+from certmark.errors import InputError
 from certmark.progress import log
+from certmark.urls import TOKEN, blanked, parse, public_part
 
 # Hugging Face's own servers. Its Spaces and dedicated endpoints run their owners' code.
 _HUGGING_FACE = {"router.huggingface.co", "api-inference.huggingface.co"}
-_SHORTEST_SECRET = 4  # hiding the 1 of `?v=1` would only garble messages
-
-
-def printable(url: str) -> str:
-    """Without user, password, query and fragment, which is where a URL carries credentials."""
-    try:
-        return str(_parse(url).copy_with(userinfo=b"", query=None, fragment=None))
-    except InputError:
-        return "an invalid URL"
+_TOKEN_PLACE = re.compile(r"\{token\}|%7Btoken%7D")
+_QUOTED_ENDS = 200  # MLflow repeats the input first, and says what is wrong with it last
 
 
 def is_loopback(host: str) -> bool:
@@ -43,33 +37,35 @@ def token_in(variable: str) -> str:
 
 
 class Address:
-    def __init__(self, url: str, token_env: str | None, token_header: str | None) -> None:
-        given = _parse(url)
-        self._url, self._text = given.copy_with(userinfo=b"", fragment=None), printable(url)
+    def __init__(self, url: str, token_env: str | None = None, token_header: str | None = None):
+        given = parse(url)
+        self._url, self._text = given.copy_with(userinfo=b"", fragment=None), public_part(given)
         self.path = given.raw_path.decode().partition("?")[0]
         self.host, self.is_loopback = given.netloc.decode(), is_loopback(given.host)
         self.headers: dict[str, str] = {}
+        in_url = _TOKEN_PLACE.search(given.raw_path.decode())
+        if in_url and token_env is None:
+            raise InputError(f"name the variable that holds the URL's {TOKEN} with --token-env")
         at_home = given.scheme == "https" and given.host in _HUGGING_FACE
         if token_env is None and at_home and os.environ.get("HF_TOKEN"):
             token_env = "HF_TOKEN"
         if token_header and not (token_env and re.fullmatch(r"[\w-]+", token_header, re.ASCII)):
             raise InputError("--token-header is a header's name alone, and goes with --token-env")
 
+        self._token = "" if token_env is None else token_in(token_env)
         values = [pair.split("=", 1)[-1] for pair in given.query.decode().split("&")]
-        secrets = [*values, *map(unquote_plus, values), given.username, given.password]
+        secrets = [*values, *map(unquote_plus, values), given.username, given.password, self._token]
         if given.userinfo:
             secrets.append(base64.b64encode(f"{given.username}:{given.password}".encode()).decode())
             self.headers["authorization"] = f"Basic {secrets[-1]}"
-        if token_env is not None:
-            secrets.append(token := token_in(token_env))
-            name = (token_header or "authorization").lower()
-            self.headers[name] = token if token_header else f"Bearer {token}"
-        forms = {form for each in secrets for form in (each, quote(each, safe=""))}
-        self._secrets = sorted(
-            (each for each in forms if len(each) >= _SHORTEST_SECRET), key=len, reverse=True
-        )
-        if self.headers and given.scheme == "http" and not self.is_loopback:
-            log.warning("%s is not https, so its credentials travel unencrypted.", self)
+        if token_header:
+            self.headers[token_header.lower()] = self._token
+        elif self._token and not in_url:
+            self.headers["authorization"] = f"Bearer {self._token}"
+        # Of `Bearer TOKEN`, a server may repeat one word.
+        self._secrets = [*secrets, *(word for each in secrets for word in each.split())]
+        if (self.headers or in_url) and given.scheme == "http" and not self.is_loopback:
+            log.warning("The URL of %s is not https, so credentials travel unencrypted.", self.host)
 
     def __str__(self) -> str:
         return self._text
@@ -81,31 +77,20 @@ class Address:
 
     def at(self, path: str) -> httpx.URL:
         """Another path on the same server, with the same query."""
-        return _QuietURL(self._url.copy_with(path=path))
+        target = self._url.copy_with(path=path).raw_path.decode()
+        target = _TOKEN_PLACE.sub(quote(self._token, safe=":"), target)
+        return _QuietURL(self._url.copy_with(raw_path=target.encode()))
 
     def quote(self, text: object) -> str:
         """A server's words, fit for a message. Servers repeat the credentials that they reject."""
-        words = str(text)
-        for secret in self._secrets:
-            words = words.replace(secret, "***")
-        shown = "".join(each if each.isprintable() else " " for each in words[:2000])
-        return one_line(Exception(shown)) if shown.strip() else "no reason given"
+        words = " ".join(blanked(str(text), self._secrets).split())
+        if len(words) > 2 * _QUOTED_ENDS:
+            words = f"{words[:_QUOTED_ENDS]} ... {words[-_QUOTED_ENDS:]}"
+        return "".join(each if each.isprintable() else " " for each in words) or "no reason given"
 
 
 class _QuietURL(httpx.URL):
     """httpx logs every request's URL as text, and sends it from its parts."""
 
     def __str__(self) -> str:
-        return super().__str__().partition("?")[0]
-
-
-def _parse(url: str) -> httpx.URL:
-    try:
-        parsed = httpx.URL(url.strip())
-        sound = parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16
-    except (httpx.InvalidURL, ValueError):
-        sound = False
-    # Outside the handler, so that no traceback shows the parser's quotation of the URL.
-    if not sound:
-        raise InputError("the model's URL is not of the form http(s)://HOST[:PORT]/PATH")
-    return parsed
+        return f"{self.scheme}://{self.netloc.decode()}"

@@ -11,13 +11,13 @@ from email.utils import mktime_tz, parsedate_tz
 
 import httpx
 
-from certmark.errors import RunError
-from certmark.models.endpoints.address import Address, printable
-from certmark.models.endpoints.wire import Malformed, Message, unpacked
+from certmark.models.endpoints.address import Address
+from certmark.models.endpoints.wire import CappedBody, Message
+from certmark.urls import redacted
 
-MOST_REPLY_BYTES = 32 * 2**20
 _IDLE_SECONDS = 2  # under servers' usual 5, or a request would meet a closing connection
-_TRITON_BATCH_LIMIT = re.compile(r"batch-size must be <= \d")
+# As Triton and TensorFlow Serving put it.
+_BATCH_LIMIT = re.compile(r"batch-size must be <= \d|larger than maximum input batch size")
 
 
 @dataclass
@@ -26,14 +26,17 @@ class Failure(Exception):
 
     reason: str
     status: int | None = None
-    """None: no whole reply came."""
+    """None: no whole reply came. 200: it had NaN, null or nothing in place of an answer."""
     retry_after: float | None = None
     sent: bool = True
     """False only if there never was a connection."""
 
+    def __str__(self) -> str:
+        return self.reason
+
     @property
     def too_large(self) -> bool:
-        return self.status == 413 or bool(_TRITON_BATCH_LIMIT.search(self.reason))
+        return self.status == 413 or bool(_BATCH_LIMIT.search(self.reason))
 
     @property
     def busy(self) -> bool:
@@ -47,12 +50,16 @@ class Failure(Exception):
     def may_be_the_format(self) -> bool:
         return self.sent and self.status in (None, 400, 415, 422, 500, 501)
 
+    @property
+    def may_be_the_image(self) -> bool:
+        return self.status in (200, 204, 400, 422, 451, 500)
+
 
 class Connection:
     """Threads may share it. It follows no redirect: images and credentials are for one address."""
 
-    def __init__(self, address: Address, timeout: float, concurrency: int) -> None:
-        self.address, self._timeout = address, timeout
+    def __init__(self, address: Address, timeout: float, most_bytes: int, concurrency: int = 1):
+        self.address, self._timeout, self._most_bytes = address, timeout, most_bytes
         self._client = httpx.Client(
             headers={"user-agent": "certmark", "accept-encoding": "gzip", **address.headers},
             timeout=timeout,
@@ -66,7 +73,7 @@ class Connection:
         weakref.finalize(self, self._client.close)
 
     def exchange(self, path: str, message: Message | None = None) -> Message:
-        """POST the message, or GET if there is none."""
+        """POST the message, or GET if there is none. Raises `Failure`, or `Malformed`."""
         url, deadline = self.address.at(path), time.monotonic() + self._timeout
         if message is None:
             request = self._client.build_request("GET", url)
@@ -74,10 +81,13 @@ class Connection:
             request = self._client.build_request(
                 "POST", url, content=message.body, headers=message.headers
             )
-        request.url = url
+        request.url, body = url, CappedBody(self._most_bytes)
         try:
             with closing(self._client.send(request, stream=True)) as response:
-                body = self._read(response, deadline)
+                for piece in response.iter_raw():  # httpx would unpack without a limit
+                    body.add(piece)
+                    if time.monotonic() > deadline:
+                        raise httpx.ReadTimeout("the reply trickles")
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise Failure(f"cannot connect: {self.address.quote(error)}", sent=False) from None
         except httpx.TimeoutException:
@@ -85,40 +95,22 @@ class Connection:
         except httpx.RequestError as error:
             raise Failure(f"the connection broke: {self.address.quote(error)}") from None
         status, headers = response.status_code, response.headers
-        if status == 200:
-            return Message(body, headers)
+        if status in (200, 201):
+            return body.message(headers)
         if response.has_redirect_location:
-            target = self.address.quote(printable(str(httpx.URL(url).join(headers["location"]))))
+            target = redacted(str(httpx.URL(url).join(headers["location"]))).partition("?")[0]
+            target = self.address.quote(target)
             raise Failure(f"it redirects to {target}; if you trust that URL, give it", status)
-        reason = f"HTTP {status}: {self.address.quote(_complaint(body))}"
+        reason = f"HTTP {status}: {self.address.quote(_complaint(body.message(headers).body))}"
+        if status == 503 and "Prediction failed" in reason:  # TorchServe's handler raised
+            status = 500
         raise Failure(reason, status, _retry_after(headers))
-
-    def _read(self, response: httpx.Response, deadline: float) -> bytes:
-        body = bytearray()
-        for piece in response.iter_raw():  # httpx would unpack without a limit
-            body += piece
-            self._check_size(len(body))
-            if time.monotonic() > deadline:
-                raise httpx.ReadTimeout("the reply trickles")
-        try:
-            plain = unpacked(Message(bytes(body), response.headers), MOST_REPLY_BYTES).body
-        except Malformed as error:
-            raise RunError(f"a reply from {self.address} cannot be read: {error}") from None
-        self._check_size(len(plain))
-        return plain
-
-    def _check_size(self, size: int) -> None:
-        if size > MOST_REPLY_BYTES:
-            raise RunError(
-                f"a reply from {self.address} is over the limit of {MOST_REPLY_BYTES >> 20} MiB; "
-                "if it has so many classes, give a smaller --request-size"
-            )
 
 
 def _complaint(body: bytes) -> object:
-    """All three protocols put it under `error`."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return json.loads(body)["error"]
+    with suppress(ValueError, TypeError, StopIteration, RecursionError):
+        fields = json.loads(body)
+        return next(fields[key] for key in ("error", "message", "detail") if key in fields)
     return body.decode(errors="replace")
 
 

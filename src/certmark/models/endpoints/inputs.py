@@ -2,7 +2,8 @@
 
 import io
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,11 @@ from certmark.models.spec import Layout, Spec
 
 _CHANNELS = 1, 3
 _LARGEST_FIXED_BATCH = 4096
+_SENT_TYPES = {
+    "file": "BYTES",
+    **{dtype.name: name for name, dtype in DATATYPES.items() if dtype.kind != "O"},
+    **{name.lower(): name for name in DATATYPES},
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,20 @@ class Input:
         if (self.fixed_batch or 0) > _LARGEST_FIXED_BATCH:
             raise InputError(f"the endpoint takes batches of over {_LARGEST_FIXED_BATCH} images")
 
+    def sent_as(self, form: str) -> "Input":
+        """As the user says that it is: `TYPE`, or `TYPE:SHAPE`."""
+        match = re.fullmatch(r"(\w+)(?::\[?((?:(?:-1|[1-9]\d*)(?:, ?|\b))+)\]?)?", form.lower())
+        if not match or match[1] not in _SENT_TYPES:
+            raise InputError(
+                "for this protocol, --send is file, or a type such as uint8 or float64, with any "
+                f"shape after it, as in float32:-1,784; for {form!r}, see --protocol http"
+            )
+        datatype = _SENT_TYPES[match[1]]
+        shape = self.shape if (datatype == "BYTES") == self.is_picture else None
+        if match[2]:
+            shape = tuple(map(int, re.findall(r"-?\d+", match[2])))
+        return replace(self, datatype=datatype, shape=shape)
+
     @property
     def is_8_bit(self) -> bool:
         return DATATYPES[self.datatype].kind != "f"
@@ -41,11 +61,15 @@ class Input:
     def _is_one_image(self) -> bool:
         """Triton declares no batch for a model that takes none."""
         shape = self.shape or ()
-        return len(shape) == 3 and (shape[0] == 3 or shape[2] in _CHANNELS) and not self._is_picture
+        return len(shape) == 3 and (shape[0] == 3 or shape[2] in _CHANNELS) and not self.is_picture
 
     @property
-    def _is_picture(self) -> bool:
-        return self.datatype == "BYTES"
+    def is_picture(self) -> bool:
+        """Triton's ensembles take a file as a row of bytes of any length."""
+        shape = self.shape or ()
+        return self.datatype == "BYTES" or (
+            self.datatype == "UINT8" and len(shape) in (1, 2) and shape[-1] == -1
+        )
 
     @property
     def _sides(self) -> tuple[int, ...]:
@@ -53,14 +77,14 @@ class Input:
 
     @property
     def fixed_batch(self) -> int | None:
-        if self._is_one_image:
+        if self._is_one_image or (self.datatype, self.shape) == ("UINT8", (-1,)):
             return 1
         return self.shape[0] if self.shape and self.shape[0] > 0 else None
 
     @property
     def spec(self) -> Spec:
         sides, layout, shape = self._sides, self.usual_layout, None
-        if self._is_picture:
+        if self.is_picture:
             layout = "nhwc"
         elif len(sides) == 2:
             shape = 1, *sides
@@ -81,13 +105,13 @@ class Input:
                 "the endpoint takes 8-bit images and normalises them itself; "
                 "leave out --pixel-scale, --mean, --std and --clip"
             )
-        if self._is_picture and spec.layout != own.layout:
+        if self.is_picture and spec.layout != own.layout:
             raise InputError("the endpoint takes picture files; leave out --layout")
 
     def check_sides(self, sides: tuple[int, ...]) -> None:
         """The same, for the sides of one image as it is laid out."""
         wanted, given = self._sides, self._as_declared(sides)
-        if self._is_picture:
+        if self.is_picture:
             if sides[-1] not in _CHANNELS:
                 raise InputError(f"a picture file has 1 or 3 channels, not {sides[-1]}")
         elif wanted and (
@@ -104,9 +128,12 @@ class Input:
         batch = batch.take(range(self.fixed_batch or len(batch)), 0, mode="wrap")
         if self.is_8_bit:
             batch = np.rint(batch)
-        if self._is_picture:
-            files = np.array([_png(image) for image in batch.astype(np.uint8)], object)
-            return files.reshape(-1, *[1] * len(self._sides))
+        if self.is_picture:
+            files = [_png(image) for image in batch.astype(np.uint8)]
+            if self.datatype == "BYTES":
+                return np.array(files, object).reshape(-1, *[1] * len(self._sides))
+            padded = np.array(files)  # with zeros, and a decoder stops at a PNG's end
+            return padded.view(np.uint8).reshape(*[len(files)] * len(self._sides), -1)
         tensor = batch.astype(DATATYPES[self.datatype], order="C")
         if self._is_one_image:
             return tensor.reshape(tensor.shape[1:])
@@ -126,7 +153,7 @@ def the_input(inputs: list[Input], name: str | None, otherwise: Input) -> Input:
     if inputs and len(named) != 1:
         names = ", ".join(repr(each.name[:40]) for each in inputs[:10])
         raise InputError(f"the endpoint's inputs are {names}; name the image's with --input-name")
-    return named[0] if named else otherwise
+    return named[0] if named else replace(otherwise, name=name or otherwise.name)
 
 
 def _png(image: NDArray[np.uint8]) -> bytes:

@@ -1,15 +1,17 @@
 """The Open Inference Protocol, version 2, as KServe and Triton speak it over HTTP."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
-from certmark.errors import RunError
+from certmark.errors import InputError, RunError
 from certmark.models.endpoints.backend import Protocol
 from certmark.models.endpoints.inputs import Input
-from certmark.models.endpoints.outputs import answers_in
+from certmark.models.endpoints.replies import answers_among
 from certmark.models.endpoints.wire import Message, Strict, as_shaped, decode, encode
+from certmark.settings.models import EndpointSettings
 
 _MODEL_PATH = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?(/infer)?/?$")
 
@@ -26,10 +28,11 @@ class _Metadata(Strict):
 
 class OpenInference(Protocol):
     title = "Open Inference v2"
-    formats = 2  # binary tensors, which KServe takes without saying so; then JSON
 
-    def __init__(self, path: str, input_name: str | None, output_name: str | None) -> None:
-        super().__init__(path, input_name, output_name)
+    def __init__(self, path: str, settings: EndpointSettings) -> None:
+        super().__init__(path, settings)
+        if settings.read is not None:
+            raise InputError("Open Inference replies are tensors: give --output-name, not --read")
         if self.recognises(path):
             self.metadata_path = _MODEL_PATH.sub(_without_verb, path)
             self.inference_path = f"{self.metadata_path}/infer"
@@ -43,11 +46,15 @@ class OpenInference(Protocol):
         inputs = as_shaped(_Metadata, metadata).inputs
         return [Input(each.name, each.datatype, tuple(each.shape)) for each in inputs]
 
-    def request(self, name: str, tensor: NDArray[Any], format: int) -> Message:
-        if format == 0:
-            fields = {"parameters": {"binary_data_output": True}}
-            return encode(fields, "inputs", {name: tensor}, binary=[name])
-        return encode({}, "inputs", {name: tensor}, binary=())
+    def formats(self, input: Input) -> list[Callable[[NDArray[Any]], Message]]:
+        """Binary tensors, which KServe takes without saying so; then JSON."""
+        name, output = input.name, self.settings.output_name
+        fields = {} if output is None else {"outputs": [{"name": output}]}
+        in_binary = {**fields, "parameters": {"binary_data_output": True}}
+        return [
+            lambda tensor: encode(in_binary, "inputs", {name: tensor}, binary=[name]),
+            lambda tensor: encode(fields, "inputs", {name: tensor}, binary=()),
+        ]
 
     def answers(self, reply: Message, images: int) -> NDArray[Any]:
         fields, outputs = decode(reply, "outputs")
@@ -57,7 +64,7 @@ class OpenInference(Protocol):
                 "the endpoint changed to another version of its model during the run; "
                 "name one, as /v2/models/NAME/versions/N"
             )
-        return answers_in(outputs, images, self.output_name)
+        return answers_among(outputs, images, self.settings.output_name)
 
 
 def _without_verb(match: re.Match[str]) -> str:

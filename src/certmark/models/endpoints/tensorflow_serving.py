@@ -1,24 +1,19 @@
 """TensorFlow Serving's REST API for prediction, in its row format. KServe's v1 is the same."""
 
-import base64
 import re
-from typing import Annotated, Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from certmark.errors import InputError
 from certmark.models.endpoints.backend import Protocol
 from certmark.models.endpoints.inputs import Input
-from certmark.models.endpoints.outputs import answers_in
-from certmark.models.endpoints.wire import (
-    Malformed,
-    Message,
-    Strict,
-    as_shaped,
-    from_json,
-    parse_json,
-)
+from certmark.models.endpoints.replies import Reader
+from certmark.models.endpoints.wire import Message, as_shaped, parse_json, to_json
+from certmark.settings.models import EndpointSettings
 
 _MODEL_PATH = re.compile(r"/v1/models/[^/:]+(/(versions|labels)/[^/:]+)?(?P<verb>:\w+)?/?$")
 _DATATYPES = {"DT_FLOAT": "FP32", "DT_DOUBLE": "FP64", "DT_HALF": "FP16", "DT_STRING": "BYTES"}
@@ -41,16 +36,13 @@ class _Signature(BaseModel):
     inputs: dict[str, _Declared]
 
 
-class _Reply(Strict):
-    predictions: Annotated[list[Any], Field(min_length=1)]
-
-
 class TensorFlowServing(Protocol):
     title = "TensorFlow Serving"
     usual_input = Input(usual_layout="nhwc")
 
-    def __init__(self, path: str, input_name: str | None, output_name: str | None) -> None:
-        super().__init__(path, input_name, output_name)
+    def __init__(self, path: str, settings: EndpointSettings) -> None:
+        super().__init__(path, settings)
+        self._reader = Reader(settings.read, settings.output_name)
         if match := _MODEL_PATH.search(path):
             if match["verb"] not in (None, ":predict"):
                 raise InputError(f"{match['verb']} takes no image tensors; end the URL in :predict")
@@ -74,26 +66,17 @@ class TensorFlowServing(Protocol):
             for name, each in as_shaped(_Signature, metadata).inputs.items()
         ]
 
-    def request(self, name: str, tensor: NDArray[Any], format: int) -> Message:
-        instances = _with_base64(tensor.tolist()) if tensor.dtype == object else tensor.tolist()
-        if self.input_name is not None:
-            instances = [{name: each} for each in instances]
-        return Message.of_json({"instances": instances})
+    def formats(self, input: Input) -> list[Callable[[NDArray[Any]], Message]]:
+        """KServe declares no inputs, so the names in its samples are tried for a file."""
+        names = [self.settings.input_name]
+        if names == [None] and self.settings.send and input.is_picture:
+            names += "image", "image_bytes", "data"
+        return [partial(_request, name) for name in names]
 
     def answers(self, reply: Message, images: int) -> NDArray[Any]:
-        rows = as_shaped(_Reply, parse_json(reply.body)).predictions
-        if len(rows) != images:
-            raise Malformed(f"it answers {images} images with {len(rows)} predictions")
-        if not isinstance(rows[0], dict):  # the name of a lone output is left out
-            return answers_in({"predictions": from_json(rows)}, images, None)
-        if not all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
-            raise Malformed("its predictions name different outputs")
-        names = [name for name in rows[0] if name == self.output_name] or rows[0]
-        outputs = {name: from_json([row[name] for row in rows]) for name in names}
-        return answers_in(outputs, images, self.output_name)
+        return self._reader.predictions(parse_json(reply.body), images)
 
 
-def _with_base64(files: Any) -> Any:
-    if isinstance(files, list):
-        return [_with_base64(each) for each in files]
-    return {"b64": base64.b64encode(files).decode()}
+def _request(name: str | None, tensor: NDArray[Any]) -> Message:
+    rows = to_json(tensor, lambda file: {"b64": file})
+    return Message.of_json({"instances": [{name: row} for row in rows] if name else rows})

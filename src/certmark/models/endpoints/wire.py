@@ -8,7 +8,7 @@ import base64
 import json
 import math
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -34,6 +34,10 @@ Shaped = TypeVar("Shaped", bound=BaseModel)
 
 class Malformed(Exception):
     """A message that breaks its protocol. The text says how."""
+
+
+class Blank(Malformed):
+    """NaN, null or nothing where values belong, which is how some servers refuse an image."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,30 @@ class _Tensor(Strict):
     data: Any = None
 
 
+class TooLarge(Malformed):
+    """A body that is over its limit."""
+
+
+class CappedBody:
+    """Collects a body as it arrives. Raises `TooLarge` as soon as it is, packed or unpacked."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most, self._body = most_bytes, bytearray()
+
+    def add(self, piece: bytes) -> None:
+        self._body += piece
+        self.check(len(self._body))
+
+    def message(self, headers: Mapping[str, str]) -> Message:
+        message = unpacked(Message(bytes(self._body), headers), self._most)
+        self.check(len(message.body))
+        return message
+
+    def check(self, size: int) -> None:
+        if size > self._most:
+            raise TooLarge(f"it is over the limit of {self._most / 2**20:.3g} MiB")
+
+
 def unpacked(message: Message, most_bytes: int) -> Message:
     """Without any compression. Unpacking stops one byte past the limit."""
     if not message.body or message.headers.get("content-encoding", "identity") == "identity":
@@ -78,6 +106,8 @@ def unpacked(message: Message, most_bytes: int) -> Message:
 
 
 def parse_json(text: bytes) -> Any:
+    if not text.strip():
+        raise Blank("it is empty")
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -94,6 +124,10 @@ def as_shaped(shape: type[Shaped], content: object) -> Shaped:
         raise Malformed(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
+def is_blank(value: object) -> bool:
+    return value in (None, "", "NaN", [], {})
+
+
 def from_json(data: object) -> NDArray[Any]:
     """Nested lists of whole numbers, of any numbers, or of text, which becomes UTF-8 bytes."""
     try:
@@ -101,11 +135,20 @@ def from_json(data: object) -> NDArray[Any]:
         kinds = set(map(type, array.ravel()))
         if kinds == {str}:
             return np.array([each.encode() for each in array.ravel()], object).reshape(array.shape)
-        if kinds <= {bool, int} or kinds <= {int, float}:
+        if kinds and (kinds <= {bool, int} or kinds <= {int, float}):
             return array.astype(np.float64 if float in kinds else np.int64)
+        if not kinds or any(map(is_blank, array.ravel())):
+            raise Blank("its values are null or empty")
     except (ValueError, OverflowError, RuntimeError):
         pass
     raise Malformed("its values are not a full array of numbers or of text")
+
+
+def to_json(array: NDArray[Any], wrap: Callable[[str], object] = str) -> Any:
+    """Nested lists. Bytes are written in base64, and that text is given to `wrap`."""
+    if array.dtype == object:
+        array = np.frompyfunc(lambda value: wrap(_to_text(value)), 1, 1)(array)
+    return array.tolist()
 
 
 def encode(
@@ -123,7 +166,7 @@ def encode(
             tails.append(_to_bytes(array))
             entry["parameters"] = {"binary_data_size": len(tails[-1])}
         else:
-            entry["data"] = [*map(_to_text, array.flat)] if array.dtype == object else _flat(array)
+            entry["data"] = to_json(array.ravel())
         listed.append(entry)
     plain = Message.of_json({**fields, key: listed})
     if not tails:
@@ -155,15 +198,12 @@ def decode(message: Message, key: Literal["inputs", "outputs"]) -> tuple[dict[st
         else:
             values, tail = _from_bytes(tail[:size], dtype), tail[size:]
         if values.size != math.prod(tensor.shape) or values.size == 0:
-            raise Malformed(f"{tensor.name!r} has {values.size} values for shape {tensor.shape}")
+            kind = Malformed if values.size else Blank
+            raise kind(f"{tensor.name!r} has {values.size} values for shape {tensor.shape}")
         tensors[tensor.name] = values.reshape(tensor.shape)
     if len(tail):
         raise Malformed(f"{len(tail)} of its bytes belong to no tensor")
     return fields, tensors
-
-
-def _flat(array: NDArray[Any]) -> object:
-    return array.ravel().tolist()
 
 
 def _to_text(value: str | bytes) -> str:
