@@ -14,6 +14,7 @@ TOKEN = "{token}"
 
 _FORM = "http(s)://HOST[:PORT]/PATH (percent-encode / ? # in a password, and @ after the host)"
 _SHORTEST_SECRET = 4  # hiding the 1 of `?v=1` would only garble messages
+_ESCAPE = r"\\{1,7}(?:(?:u00[01][\da-f]|u)[\da-f]{4}|x[\da-f]{2}|[bfnrt])|%(?:25)?\w\w|&#?\w{1,8};"
 _MEANT_AS_URL = re.compile(
     r"""://
     | ^\W*h?t+ps?(:[/\\]|;/|//)                       # http:/host, http//host
@@ -103,8 +104,8 @@ def without_credentials(message: str, arguments: Iterable[str]) -> str:
 def blanked(text: str, secrets: Iterable[str]) -> str:
     """Without the secrets, however Python, JSON, a URL or HTML has escaped them."""
     for secret in sorted(set(secrets), key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = re.sub(re.sub(r"\s+|[^A-Za-z0-9]", _any_spelling, secret), "***", text)
+        if len(secret.strip()) >= _SHORTEST_SECRET:
+            text = re.sub(re.sub("[^A-Za-z0-9]", _any_spelling, secret), "***", text)
     return text
 
 
@@ -117,10 +118,9 @@ def _password_spills(url: httpx.URL) -> bool:
 
 
 def _any_spelling(character: re.Match[str]) -> str:
-    itself = r"[\s+]{1,8}" if character[0].isspace() else re.escape(character[0])
-    escapes = r"(?:\\{1,7}(?:u(?:00[01][\da-f])?[\da-f]{4}|x[\da-f]{2}|[nrt])|%(?:25)?[\da-f]{2}|&#?\w{1,8};)"
-    several = "" if character[0].isascii() and len(character[0]) == 1 else "{1,4}"
-    return rf"(?:\\{{0,7}}{itself}|(?i:{escapes}){several})"
+    itself = r"[\s+]?" if character[0].isspace() else re.escape(character[0])
+    several = "" if character[0].isascii() else "{1,4}"  # an escape for each byte
+    return rf"(?:(?i:{_ESCAPE}){several}|\\{{0,7}}{itself})"
 
 
 def _meant_as_url(text: str) -> bool:
