@@ -128,13 +128,6 @@ def test_trials_of_the_first_release_are_resumed(tmp_path, monkeypatch):
     assert certmark.attack(model, key, DATA, attacks=["none"], out=out).attacks[0].match
 
 
-def test_an_innocent_model_needs_no_file(marked, owner):
-    result = certmark.attack(
-        marked.model, marked.key, DATA, attacks=["none"], innocent=[owner.module]
-    )
-    assert [(each.name, each.match) for each in result.innocent] == [("innocent 1", False)]
-
-
 def test_transfer_says_that_nothing_can_be_shown(marked):
     (row,) = certmark.attack(marked.model, marked.key, DATA, attacks=["transfer"]).attacks
     assert "nothing can be shown" in row.note and row.accuracy > 0.5

@@ -8,6 +8,8 @@ import typer
 
 import certmark
 from certmark.cli import app
+from certmark.settings import job
+from certmark.settings.smoothing import CertifySettings
 
 
 def plain(default):
@@ -59,3 +61,9 @@ def test_nothing_that_was_released_has_changed_and_nothing_new_is_required():
     for name, before in released.items():
         assert {each: today[name].get(each) for each in before} == before, name
         assert all("required" not in now for each, now in today[name].items() if each not in before)
+
+
+def test_a_job_has_the_positional_arguments_of_its_settings_in_order():
+    function = job(CertifySettings)(lambda settings: (settings.model, settings.data))
+    assert [*inspect.signature(function).parameters][:2] == ["model", "data"]
+    assert function("first", "second") == ("first", "second") and "radii: Stop" in function.__doc__

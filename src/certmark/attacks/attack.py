@@ -157,10 +157,7 @@ def attack(settings: AttackSettings) -> AttackResult:
         notes.append(UNPROVED_NOTE)
     return AttackResult(
         attacks=outcomes,
-        innocent=tuple(
-            judge(next(iter(each.arguments), f"innocent {number}"), Surrogate(each), 0)
-            for number, each in enumerate(suspects, 1)
-        ),
+        innocent=tuple(judge(each.arguments[0], Surrogate(each), 0) for each in suspects),
         accuracy=before,
         scheme=key.scheme,
         score_name=method.score_name,

@@ -80,9 +80,10 @@ class Settings:
 
     @classmethod
     def described(cls: Any) -> list[Setting]:
-        """The class's own fields, and then those of its bases."""
+        """The positional fields, and then the class's own before those of its bases."""
         order = [name for each in cls.__mro__ for name in inspect.get_annotations(each)]
-        fields: list[Any] = sorted(dataclasses.fields(cls), key=lambda f: order.index(f.name))
+        fields: list[Any] = [*dataclasses.fields(cls)]
+        fields.sort(key=lambda field: order.index(field.name) if field.kw_only else -1)
         return [
             Setting(f.name, f.type.__origin__, f.default, f.type.__metadata__[-1]) for f in fields
         ]
@@ -112,20 +113,18 @@ def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]
                     _take_outputs(chosen, held)
                 return work(chosen)
 
-        document(public, settings, inspect.signature(work).return_annotation)
+        _document(public, settings, inspect.signature(work).return_annotation)
         return public
 
     return decorate
 
 
-def document(function: Any, settings: Any, returns: Any) -> None:
+def _document(function: Any, settings: Any, returns: Any) -> None:
     """Give a function the signature of its settings, and their help in its docstring."""
-    described = {each.name: each for each in settings.described()}
-    found = inspect.signature(settings).parameters
-    names = sorted(described, key=lambda name: found[name].kind)
-    parameters = [found[name].replace(annotation=described[name].type) for name in names]
+    described, found = settings.described(), inspect.signature(settings).parameters
+    parameters = [found[each.name].replace(annotation=each.type) for each in described]
     function.__signature__ = inspect.Signature(parameters, return_annotation=returns)
-    lines = [f"    {name}: {described[name].option.help}" for name in names]
+    lines = [f"    {each.name}: {each.option.help}" for each in described]
     function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Arguments:", *lines])
 
 
