@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.serialization import config
 
 from certmark import InputError
 from certmark.models.checkpoints import read_checkpoint
@@ -114,6 +115,16 @@ def test_tensors_of_every_layout_are_read_exactly(tmp_path, zipped):
     content += [base.to(kind) for kind in (torch.bool, torch.bfloat16, torch.int64, torch.uint16)]
     (tmp_path / "all.pt").write_bytes(as_saved(content, zipped))
     torch.testing.assert_close(read_checkpoint(tmp_path / "all.pt"), content, rtol=0, atol=0)
+
+
+def test_a_checksum_is_checked_if_there_is_one(tmp_path):
+    path, six = tmp_path / "saved.pt", WEIGHTS["weight"].numpy().tobytes()
+    path.write_bytes(as_saved(WEIGHTS).replace(six, six[::-1]))
+    with pytest.raises(InputError, match="damaged: Bad CRC"):
+        Weights.read(path)
+    with config.patch({"save.compute_crc32": False}):
+        torch.save(WEIGHTS, path)
+    torch.testing.assert_close(read_checkpoint(path), WEIGHTS)
 
 
 def test_a_big_endian_file_is_read(tmp_path):

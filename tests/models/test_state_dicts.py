@@ -199,7 +199,7 @@ def test_what_changes_no_answer_may_be_there_or_not(tmp_path):
     uncounted = network(0).state_dict()
     del uncounted["1.num_batches_tracked"]
     for content in (
-        profile | TENSORS,
+        profile | prefixed("module.", profile | TENSORS),
         AveragedModel(network(0)).state_dict(),
         lightning.state_dict(),
         uncounted,

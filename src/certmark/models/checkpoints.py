@@ -4,6 +4,7 @@ or called. Plain values and tensors are built, and every other object is left `O
 import io
 import pickletools
 import sys
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -40,10 +41,10 @@ class Opaque(dict[Any, Any]):
 
 
 def read_checkpoint(path: Path) -> Any:
-    reader = _Reader(path)
     with path.open("rb") as file:
-        zipped = file.read(4) == b"PK\x03\x04"
-    return reader.zipped() if zipped else reader.legacy()
+        if file.read(4) != b"PK\x03\x04":
+            return _Reader(path).legacy()
+        return _Reader(path).zipped(zipfile.ZipFile(file))
 
 
 class _Reader:
@@ -59,22 +60,28 @@ class _Reader:
                 "with dense tensors"
             )
 
-    def zipped(self) -> Any:
-        archive: Any = torch._C.PyTorchFileReader(str(self.path))
-        if archive.has_record("constants.pkl") or archive.has_record("archive_format"):
+    def zipped(self, archive: zipfile.ZipFile) -> Any:
+        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if members.keys() & {"constants.pkl", "archive_format"}:
             raise InputError(f"{self.path} is TorchScript or a .pt2 program; {SAVE_A_STATE_DICT}")
         storages: dict[str, torch.Tensor] = {}
 
         def record(name: str, cost: int = 1) -> bytes:
-            self.spend(cost * archive.get_record_size(name))
-            return bytes(archive.get_record(name))
+            member = members[name]
+            self.spend(cost * member.file_size)
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("PyTorch does not compress in this way")
+            if getattr(member, "CRC", None) == 0:  # PyTorch can be told to leave it out
+                del member.CRC
+            with archive.open(member) as file:
+                return file.read(member.file_size)
 
         def storage(key: str, dtype: torch.dtype) -> torch.Tensor:
             if key not in storages:
                 storages[key] = _storage(record(f"data/{key}"), dtype, order)
             return storages[key]
 
-        order = record("byteorder").decode() if archive.has_record("byteorder") else "little"
+        order = record("byteorder").decode() if "byteorder" in members else "little"
         return self.parse(io.BytesIO(record("data.pkl", _VALUES_PER_BYTE // 2)), storage)
 
     def legacy(self) -> Any:

@@ -46,7 +46,7 @@ def _masked(weight: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 
 def _normed(direction: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
-    return direction * length / direction.square().sum_to_size(length.shape).sqrt()
+    return length / direction.square().sum_to_size(length.shape).sqrt() * direction
 
 
 # One factor's name, the weight's, the other factor's, and their product: torch.nn.utils.prune,
@@ -104,10 +104,8 @@ class Weights:
         shared = {place: len(own.keys() & tensors.keys()) for place, (_, tensors) in fits.items()}
         most = max(shared.values())
         if own and not most:
-            raise InputError(
-                f"the weights in {self.path} do not fit the model: none is named as its "
-                f"{next(iter(own))!r} is{self._hint(own) or f'; {SAVE_A_STATE_DICT}'}"
-            )
+            hint = self._hint(own) or f"; {SAVE_A_STATE_DICT}"
+            raise self._misfit(f"none is named as its {next(iter(own))!r} is{hint}")
         first, *rivals = (place for place in fits if shared[place] == most)
         prefix, tensors = fits[first]
         for rival in rivals:
@@ -116,6 +114,11 @@ class Weights:
                     f"{self.path} holds weights under both {first!r} and {rival!r}; "
                     f"choose, as in --weights '{self.path}#{rival}'"
                 )
+        everywhere = (name for entry in self.entries.values() for name in entry)
+        adapters = [] if any(map(_LORA.search, own)) else [*filter(_LORA.search, everywhere)]
+        for name in [*adapters, *tensors]:  # an adapter may be saved beside its model
+            if cause := _objection(name, tensors.get(name), own):
+                raise self._misfit(f"{name!r} is {cause}")
         counters = {name: value for name, value in own.items() if _COUNTER.search(name)}
         state = OrderedDict(counters | tensors)
         # Names that are all the module's own, with no word of a version, are of its own version.
@@ -130,24 +133,21 @@ class Weights:
 
     def fill(self, module: nn.Module) -> None:
         """The module keeps its own precision."""
-        own, state = module.state_dict(), self.for_module(module)
-        misfit = f"the weights in {self.path} do not fit the model"
-        everywhere = (name for tensors in self.entries.values() for name in tensors)
-        adapters = [] if any(map(_LORA.search, own)) else [*filter(_LORA.search, everywhere)]
-        for name in [*adapters, *state]:  # an adapter may be saved beside its model
-            if cause := _objection(name, state.get(name), own):
-                raise InputError(f"{misfit}: {name!r} is {cause}")
+        state = self.for_module(module)
         try:
             module.load_state_dict(state)
         except Exception as error:  # a module's own loader may raise anything
-            raise InputError(f"{misfit}: {one_line(error)}{self._hint(own)}") from None
+            raise self._misfit(one_line(error) + self._hint(module.state_dict())) from None
+
+    def _misfit(self, reason: str) -> InputError:
+        return InputError(f"the weights in {self.path} do not fit the model: {reason}")
 
     def _versions(self, place: str) -> dict[str, int]:
         """Of each saved module, by its dotted place in the file. A wrapper's gives way."""
         return {
             _dotted(outer, name): facts["version"]
             for outer, metadata in self.metadata.items()
-            if isinstance(metadata, dict) and _dotted(place).startswith(_dotted(outer))
+            if isinstance(metadata, dict) and (not outer or f"{place}.".startswith(f"{outer}."))
             for name, facts in metadata.items()
             if isinstance(name, str) and isinstance(facts, dict)
             if isinstance(facts.get("version"), int)
@@ -221,10 +221,10 @@ def _under(part: str, entries: dict[str, Tensors]) -> Tensors:
 def _fitted(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tuple[str, Tensors]:
     """The prefix to drop, and the tensors without it. Only one that all share can be dropped."""
     plain = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
-    if tensors.keys() <= own.keys() or len(names) < len(own) or len(plain) < len(tensors):
+    needed = [_WRAPPERS.sub("", name) for name in tensors if not _is_harmless(name)]
+    if tensors.keys() <= own.keys() or len(names) < len(own) or len(set(needed)) < len(needed):
         return "", _cleaned(tensors, own)
-    needed = [name for name in plain if not _is_harmless(name)] or [""]
-    parts = needed[0].split(".")[:-1][:_DEEPEST_ENTRY]
+    parts = "".join(needed[:1]).split(".")[:-1][:_DEEPEST_ENTRY]
     prefixes = ("".join(f"{part}." for part in parts[:count]) for count in range(len(parts) + 1))
     fits = []
     for prefix in prefixes:
