@@ -141,3 +141,12 @@ with locked(path := pathlib.Path('keys/key')):
     with locked(folder / "key"):
         pass
     assert not list(folder.iterdir())
+
+
+def test_an_empty_file_or_a_link_to_nothing_is_no_ones_work(tmp_path):
+    (source := tmp_path / "source").write_bytes(b"abc")
+    (tmp_path / "empty").touch()
+    (tmp_path / "link").symlink_to(tmp_path / "absent")
+    for name in "empty", "link":
+        copy(source, out=tmp_path / name)
+        assert (tmp_path / name).read_bytes() == b"abc"

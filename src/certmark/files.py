@@ -78,7 +78,7 @@ def output(
         if (real := path.resolve()) not in _taken:  # or the job that called this one has decided
             if has_content(path) and not (overwrite or resumes):
                 raise InputError(f"{path} exists; choose another name, or give --overwrite")
-            _taken[real] = _Taken(overwrite or has_content(path), afresh=overwrite)
+            _taken[real] = _Taken(overwrite or has_content(path) or path.is_symlink(), overwrite)
             stack.callback(_taken.pop, real)
         yield path
 

@@ -6,11 +6,14 @@ the entropy. Each threshold is chosen on half of the images, and judged on the o
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 from scipy.special import log_softmax, logsumexp
 
+from certmark.attacks.results import Share
 from certmark.data.images import Images
 from certmark.data.provenance import appears_in
 from certmark.errors import InputError
@@ -34,8 +37,8 @@ _FALSE_POSITIVES = 0.01
 
 @dataclass(frozen=True)
 class Rate:
-    value: float
-    interval: tuple[float, float]
+    value: Share
+    interval: tuple[Share, Share]
     """At 95% confidence."""
 
     @staticmethod
@@ -58,9 +61,9 @@ class Attack:
 class Audit:
     name: str
     noise: str | None
-    member_accuracy: float
-    accuracy: float
-    attacks: tuple[Attack, ...]
+    member_accuracy: Share
+    accuracy: Share
+    attacks: Annotated[tuple[Attack, ...], Field(min_length=1)]
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,8 @@ def prune(thief: Thief, share: float = 0.5) -> Surrogate:
 def quantise(thief: Thief, bits: int = 5) -> Surrogate:
     network = stolen(thief)
     for weights in _matrices(network):
-        low, step = (
-            weights.min(),
-            ((weights.max() - weights.min()) / (2**bits - 1)).clamp_min(1e-12),
-        )
+        low, high = weights.aminmax()
+        step = ((high - low) / (2**bits - 1)).clamp_min(1e-12)
         weights.copy_(low + step * ((weights - low) / step).round())
     return Surrogate(network.result())
 

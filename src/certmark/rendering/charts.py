@@ -12,10 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from certmark.attacks.membership import Rate
 from certmark.attacks.results import BEARABLE_LOSS, Fate
 from certmark.rendering.curves import Curve
 from certmark.rendering.page import Chart
-from certmark.rendering.results import Rate, Spread
+from certmark.rendering.results import Spread
 
 _INK, _GREY, _PALE, _RED, _BLUE = "#1c2430", "#5b6675", "#b4c0cf", "#a8231b", "#1f5a96"
 _LINES = _BLUE, "#c2570c", "#1d7a55", "#7a3e9d", "#8a6d00", _GREY
@@ -44,6 +45,7 @@ _STYLE = {
     "ytick.color": _GREY,
     "legend.frameon": False,
 }
+_LEADER = {"arrowstyle": "-", "color": _GREY, "lw": 0.5, "shrinkA": 5, "patchA": None, "shrinkB": 3}
 _WIDE, _NARROW = 7.6, 3.7
 _LONGEST_NAME = 32
 
@@ -158,14 +160,6 @@ def _number_points(axes: Axes, points: Mapping[int, tuple[float, float]]) -> Non
         )
         offset = next(free, offsets[0])
         taken = np.vstack([taken, centre + offset])
-        line = {
-            "arrowstyle": "-",
-            "color": _GREY,
-            "lw": 0.5,
-            "shrinkA": 5,
-            "patchA": None,
-            "shrinkB": 3,
-        }
         axes.annotate(
             str(number),
             point,
@@ -177,7 +171,7 @@ def _number_points(axes: Axes, points: Mapping[int, tuple[float, float]]) -> Non
             bbox={"color": "white", "pad": 0},
             zorder=2.5,
             in_layout=False,
-            arrowprops=line,
+            arrowprops=_LEADER,
         )
 
 

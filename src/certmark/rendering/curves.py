@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from certmark.rendering.results import Certification
+from certmark.smoothing.certificates import Certificate
 from certmark.stats.densities import Reals
 
 _MOST_STEPS_DRAWN = 1000
@@ -20,15 +21,19 @@ class Curve:
 
     @staticmethod
     def of(run: Certification) -> "Curve":
+        if run.rows:
+            return Curve.of_rows(run.rows)
+        points = sorted(run.certified_accuracy, key=lambda point: point.radius)
+        shares = [each.certified if each.accuracy is None else each.accuracy for each in points]
+        return Curve(np.array([each.radius for each in points]), np.array(shares))
+
+    @staticmethod
+    def of_rows(rows: Sequence[Certificate]) -> "Curve":
         """Without labels, every answer counts."""
-        if not run.rows:
-            points = sorted(run.certified_accuracy, key=lambda point: point.radius)
-            shares = [each.certified if each.accuracy is None else each.accuracy for each in points]
-            return Curve(np.array([each.radius for each in points]), np.array(shares))
-        answered = (row for row in run.rows if row.prediction is not None)
+        answered = (row for row in rows if row.prediction is not None)
         held = np.sort([row.radius for row in answered if row.label in (None, row.prediction)])
         radii, first = np.unique(held, return_index=True)
-        return Curve(radii, (len(held) - first) / len(run.rows))
+        return Curve(radii, (len(held) - first) / len(rows))
 
     @staticmethod
     def best_of(curves: Sequence["Curve"]) -> "Curve":

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from certmark.files import write_atomically
+from certmark.rendering.curves import Curve
 from certmark.smoothing.certificates import Certificate
 from certmark.watermark.verify import VerifyResult
 
@@ -41,9 +42,7 @@ def draw_evidence(axes: Axes, suspects: Mapping[str, VerifyResult]) -> None:
 
 def draw_certified_accuracy(axes: Axes, runs: Mapping[str, Sequence[Certificate]]) -> None:
     for name, rows in runs.items():
-        radii = sorted(row.radius for row in rows if row.prediction == row.label)
-        shares = [(len(radii) - lost) / len(rows) for lost in range(len(radii) + 1)]
-        axes.step([0, *radii], shares, where="post", label=name)
+        axes.plot(*Curve.of_rows(rows).corners, label=name)
     axes.set(title="Can this answer be flipped?", xlabel="L2 radius", ylabel="certified accuracy")
     axes.set(xlim=(0, None), ylim=(0, 1))
     axes.legend(loc="upper right")

@@ -1,7 +1,8 @@
 """Results as a report knows them.
 
 These records, not the jobs' dataclasses, fix the stored format, so a job's result can gain a field
-while old files keep opening.
+while old files keep opening. The rows of attacks and audits are shared with their jobs: a new
+field there needs a default.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from certmark.attacks import results as trials
+from certmark.attacks.membership import Audit
 from certmark.attacks.results import Log10P, Share
 from certmark.rendering.provenance import Provenance
 from certmark.smoothing.certificates import Certificate
@@ -164,26 +166,6 @@ class Certification(Saved):
         if not (self.rows or self.certified_accuracy):
             raise ValueError("it has no certified_accuracy")
         return self
-
-
-class Rate(BaseModel):
-    value: Share
-    interval: tuple[Share, Share]
-
-
-class MembershipAttack(BaseModel):
-    signal: str
-    success: Rate
-    true_positives: Rate
-    false_positives: Rate
-
-
-class Audit(BaseModel):
-    name: str
-    noise: str | None
-    member_accuracy: Share
-    accuracy: Share
-    attacks: tuple[MembershipAttack, ...] = Field(min_length=1)
 
 
 class PrivacyAudit(Saved):

@@ -1,12 +1,13 @@
 """A report on `audit_privacy`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+from certmark.attacks.membership import Attack, Audit, Rate
 from certmark.rendering.charts import chart, draw_rates
 from certmark.rendering.numbers import interval_text, share_text
 from certmark.rendering.page import Details, Exhibit, Section, Table, Verdict
-from certmark.rendering.results import Audit, MembershipAttack, PrivacyAudit, Rate
+from certmark.rendering.results import PrivacyAudit
 from certmark.rendering.sections import distinct
 
 _OUTLINE = "certmark audit-privacy MODEL --data DATA --limit {} OPTIONS"
@@ -42,13 +43,7 @@ def privacy_section(results: Sequence[PrivacyAudit]) -> Section:
         section.details.append(Details(name, result, facts, _OUTLINE.format(result.images)))
         section.records += [
             {"job": "audit-privacy", "run": name, "model": model, "attack": attack.signal}
-            | {
-                kind + end: value
-                for kind, rate in _rates(attack).items()
-                for end, value in zip(
-                    ("", "_low", "_high"), (rate.value, *rate.interval), strict=True
-                )
-            }
+            | dict(_figures(attack))
             for model, attack in attacks
         ]
     return section
@@ -78,7 +73,7 @@ def _verdict(about: str, name: str, audit: Audit) -> Verdict:
     return Verdict("No leak found", "plain", headline, text)
 
 
-def _exhibits(about: str, attacks: Sequence[tuple[str, MembershipAttack]]) -> list[Exhibit]:
+def _exhibits(about: str, attacks: Sequence[tuple[str, Attack]]) -> list[Exhibit]:
     rates = [(model, attack.signal, attack.success) for model, attack in attacks]
     return [
         chart(
@@ -100,8 +95,15 @@ def _exhibits(about: str, attacks: Sequence[tuple[str, MembershipAttack]]) -> li
     ]
 
 
-def _rates(attack: MembershipAttack) -> dict[str, Rate]:
+def _rates(attack: Attack) -> dict[str, Rate]:
     return {name: each for name, each in vars(attack).items() if isinstance(each, Rate)}
+
+
+def _figures(attack: Attack) -> Iterator[tuple[str, float]]:
+    for kind, rate in _rates(attack).items():
+        yield from zip(
+            (kind, f"{kind}_low", f"{kind}_high"), (rate.value, *rate.interval), strict=True
+        )
 
 
 def _cell(rate: Rate) -> tuple[str, str]:
