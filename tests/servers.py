@@ -4,12 +4,14 @@ import base64
 import io
 import json
 import re
+import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -43,6 +45,22 @@ class Seen:
     @property
     def binary(self):
         return "inference-header-content-length" in self.headers
+
+
+@contextmanager
+def first_line(*command):
+    """Of a server's output. It runs until the block ends."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline()
+        finally:
+            process.kill()
+
+
+def peer(environment, script):
+    """The command for a script in integration/peers, in an environment that `make` has built."""
+    tests = Path(__file__).parent
+    return tests.parent / f".venv-{environment}/bin/python", tests / "integration/peers" / script
 
 
 def picture(file):

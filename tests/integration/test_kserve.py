@@ -1,33 +1,16 @@
-"""certmark against other people's server and client.
-
-$KSERVE_PYTHON is a Python that has kserve, onnxruntime and tritonclient[http].
-"""
+"""certmark against other people's server and client."""
 
 import json
-import os
 import subprocess
 import sys
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import floats, task
 from PIL import Image
+from servers import first_line, peer
 
 import certmark
-
-PEERS = Path(__file__).parent / "peers"
-
-
-@contextmanager
-def first_line(*command):
-    """Of a server's output. It runs until the block ends."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline()
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +20,7 @@ def stolen(marked, data, folder):
 
 @pytest.fixture(scope="module")
 def server(stolen):
-    with first_line(os.environ["KSERVE_PYTHON"], PEERS / "kserve_server.py", stolen) as port:
+    with first_line(*peer("kserve", "kserve_server.py"), stolen) as port:
         yield f"http://127.0.0.1:{int(port)}"
 
 
@@ -74,6 +57,19 @@ def test_certify(server, stolen, data, cli, tmp_path):
     assert max(radius for _, radius in answers) > 0.25
 
 
+@pytest.mark.parametrize("name", [None, "image"])
+def test_pictures_in_base64(server, stolen, name):
+    images = floats(task(20)[0]).numpy()
+    model = certmark.endpoint(f"{server}/v1/models/pictures:predict", send="file", input_name=name)
+    expected = certmark.load_model(stolen).query(images).labels
+    assert np.array_equal(model.query(images).labels, expected)
+
+
+def test_an_output_by_name(server):
+    model = certmark.endpoint(f"{server}/v2/models/net", output_name="scores")
+    assert model.query(floats(task(3)[0]).numpy()).logits.shape == (3, 4)
+
+
 def test_mistakes_are_named(server, cli):
     wrong_shape = cli("inspect", f"{server}/v2/models/net", "--input-shape=3,9,9")
     assert wrong_shape.status == 2 and "--input-shape" in wrong_shape.err
@@ -90,7 +86,7 @@ def test_tritonclient_calls_serve(stolen, tmp_path, monkeypatch):
     command = sys.executable, "-m", "certmark", "serve", stolen, "--noise", noise
     with first_line(*command, "--port=0", "--json") as line:
         address = json.loads(line)["url"].removeprefix("http://")
-        client = os.environ["KSERVE_PYTHON"], PEERS / "triton_client.py", address, images, file
+        client = *peer("kserve", "triton_client.py"), address, images, file
         said = json.loads(subprocess.check_output(client, timeout=600))
     rows = certmark.certify(stolen, pixels, noise=noise).certificates
     assert (said["healthy"], said["server"]) == ([True] * 3, "certmark")

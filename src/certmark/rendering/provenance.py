@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import AwareDatetime, BaseModel, field_validator
 
-from certmark.urls import HIDDEN, redacted
+from certmark.urls import HIDDEN, is_url, redacted
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
 # The seed of any run may be the one that made a key's secret.
@@ -46,7 +46,7 @@ class Provenance(BaseModel):
         """Earlier versions stored what followed a space in a password or a query."""
         with suppress(ValueError):
             words = shlex.split(command)
-            if (safe := [*map(redacted, words)]) != words:
+            if (safe := [redacted(each) if is_url(each) else each for each in words]) != words:
                 return shlex.join(safe)
         return command
 

@@ -32,7 +32,7 @@ _HOLDERS = (
 
 def answers_among(outputs: Tensors, images: int, name: str | None) -> NDArray[Any]:
     """For each image a row of numbers, or a dict from class to score."""
-    read = [outputs[name]] if name in outputs else outputs.values()
+    read = [array for each, array in outputs.items() if each == name] or outputs.values()
     if not read or any(map(_has_a_gap, read)):
         raise Blank("it holds NaN, infinity or nothing")
     return answers_in(outputs, images, name)
@@ -117,7 +117,7 @@ def answer_in(value: Any, trusted: bool) -> NDArray[Any]:
     if isinstance(value, list):
         if pair := _pair(value):
             return _ranked([pair])
-        pairs = [_pair(each, numbered=len(value) > 1) for each in value]
+        pairs = [_pair(each, among_others=len(value) > 1) for each in value]
         if all(pairs):
             return _ranked(filter(None, pairs))
         if len(value) == 1:  # a batch of one
@@ -133,21 +133,22 @@ def answer_in(value: Any, trusted: bool) -> NDArray[Any]:
 
 def _in_object(fields: dict[str, Any], trusted: bool) -> NDArray[Any]:
     holders, scored = _under(fields, _HOLDERS), _under(fields, (*_SCORES, "prediction", "output"))
-    if inner := [each for each in holders if _is_nested(each)]:
+    classes = [each for each in _under(fields, _CLASSES) if not isinstance(each, list | dict)]
+    if inner := [each for each in (scored if classes else holders) if _is_nested(each)]:
         return answer_in(inner[0], trusted)
     for each in scored:
         is_row = isinstance(each, list) and len(each) > 1
         if is_row and (float in map(type, each) or each in _under(fields, _SCORES)):
             return _beside(each, fields)
-    classes = [each for each in _under(fields, _CLASSES) if not isinstance(each, list)]
     # "result": "ok" is no class, and "classes" beside something unknown may list them all.
     lone = classes or [each for each in holders if len(fields) == 1 or type(each) is float]
     if lone and (scored or not _names_classes(fields)):  # a class may be called "label"
         return answer_in(lone[0], trusted)
     if not all(map(_is_number, fields.values())):
         raise Blank("it has no class or scores under the usual names")
-    if not trusted and any(each < 0 or each > 1 for each in fields.values()):
-        raise Malformed("its numbers may not be scores (if they are, give --read @)")
+    # One number may be a score that splits two classes, and not that of the best class.
+    if not trusted and (len(fields) < 2 or min(fields.values()) < 0 or sum(fields.values()) > 1.01):
+        raise Malformed("its keys may not be classes (if they are, give --read @)")
     return _ranked(fields.items())
 
 
@@ -165,9 +166,9 @@ def _beside(scores: list[Any], fields: dict[str, Any]) -> NDArray[Any]:
     return _ranked(zip(classes[0], row.tolist(), strict=True))
 
 
-def _pair(entry: Any, numbered: bool = False) -> tuple[str | int, float] | None:
-    """A class and its score. Only where it is `numbered` may a list give the class as a number."""
-    if isinstance(entry, dict) and len(entry) == 1 and not _under(entry, _CLASSES + _HOLDERS):
+def _pair(entry: Any, among_others: bool = False) -> tuple[str | int, float] | None:
+    """A class and its score. Alone, `[2, 0.6]` or `{"dog": 0.6}` may be something else."""
+    if among_others and isinstance(entry, dict) and len(entry) == 1:
         entry = [*entry, *entry.values()]
     if isinstance(entry, dict):
         names = [each for each in _under(entry, _CLASSES_IN_A_LIST) if type(each) in (str, int)]
@@ -176,7 +177,7 @@ def _pair(entry: Any, numbered: bool = False) -> tuple[str | int, float] | None:
         # Keras gives a class's code, and then its name.
         names = [each for each in reversed(entry) if isinstance(each, str) and each != "NaN"]
         scores = [each for each in entry if not isinstance(each, str)]
-        if numbered and not names and type(entry[0]) is int:
+        if among_others and not names and type(entry[0]) is int:
             names, scores = entry[:1], entry[1:]
     else:
         return None
