@@ -163,3 +163,27 @@ def test_pictures_are_read_when_asked_for_or_once_for_training(tmp_path):
     assert np.array_equal(cached.batch(np.array([2, 0])), NCHW[[5, 4]])
     with pytest.raises(InputError, match=r"5\.png"):
         streamed.batch()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("test_images", "test_labels"),
+        ("testX", "testY"),
+        ("X_valid", "y_val"),
+        ("images", "labels"),
+        ("data", "target"),
+        ("arr_0", "arr_1"),
+    ],
+)
+def test_arrays_go_by_the_names_that_they_are_published_under(keys, tmp_path):
+    arrays = dict(zip(keys, (PIXELS, LABELS[:, None]), strict=True))
+    np.savez(tmp_path / "d.npz", **arrays, label_names=list("cba"), years=[2020])
+    images = load_data(tmp_path / "d.npz")
+    assert np.array_equal(images.batch(), NCHW) and np.array_equal(images.labels, LABELS)
+    assert images.class_names == tuple("cba")
+
+
+def test_flat_grey_images_take_the_models_shape():
+    source = open_data(PIXELS[..., 0].reshape(6, 20), Request((1, 5, 4)))
+    assert np.array_equal(source.load("all", ()).batch(), NCHW[:, :1])

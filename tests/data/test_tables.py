@@ -130,3 +130,70 @@ def test_paths_alone_have_no_labels_and_may_start_from_a_usual_folder(tmp_path):
 def test_over_a_thousand_numbered_classes_keep_their_numbers_and_years_do_not():
     assert number_names(map(str, range(1200)), None, "")[0]["1100"] == 1100
     assert number_names(["2023", "2024"], None, "") == ({"2023": 0, "2024": 1}, ("2023", "2024"))
+
+
+def flat(folder):
+    for at, pixels in enumerate(PHOTOS):
+        write(folder / f"{at}.png", encoded(pixels))
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "text"),
+    [
+        ("labels.csv", "train", table("id,breed\n", "{at},{name}\n")),
+        ("trainLabels.csv", "train", table("id,label\n", "{at},{name}\n")),
+        ("train.csv", "train_images", table("id_code,diagnosis\n", "{at},{label}\n")),
+        ("train.csv", "train/train", table("id,has_pet\n", "{at}.png,{label}\n")),
+        (
+            "train.csv",
+            "images",
+            "image_id,cat,ant,bée\n0,0,1,0\n1,0,1,0\n2,0,0,1\n3,0,0,1\n4,1.0,0,0\n5,1,0,0\n",
+        ),
+    ],
+    ids=range(5),
+)
+def test_tables_as_kaggle_has_them(name, folder, text, tmp_path):
+    flat(tmp_path / folder)
+    assert holds(read(write(tmp_path / name, text.encode())), PHOTOS, LABELS)
+
+
+def test_a_bare_name_is_not_matched_to_the_wrong_picture_or_class(tmp_path):
+    flat(tmp_path / "train")
+    with pytest.raises(InputError, match="no column of picture paths"):
+        read(write(tmp_path / "test.csv", b"id,label\n0,cat\n1,ant\n"))
+    with pytest.raises(InputError, match=r"line 3 .* '9'"):
+        read(write(tmp_path / "train.csv", b"id,label\n0,cat\n9,ant\n"))
+    with pytest.raises(InputError, match=r"line 3 .* marks 2 classes"):
+        read(write(tmp_path / "train.csv", b"id,cat,ant\n0,1,0\n1,1,1\n"))
+
+
+def test_a_table_of_pixels(tmp_path):
+    header = "label," + ",".join(f"pixel{at}" for at in range(16))
+    grey = PHOTOS[:, :4, :4, :1]
+    rows = [",".join(map(str, [y, *x.ravel()])) for x, y in zip(grey, LABELS, strict=True)]
+    assert holds(read(saved(tmp_path, "\r\n".join([header, *rows]))), grey, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("metadata.csv", "file_name,label\n", "{at}.png,{name}\n"),
+        ("metadata.jsonl", "", '{{"file_name": "{at}.png", "label": "{name}", "box": [1]}}\n'),
+    ],
+)
+def test_a_folders_metadata_gives_its_labels(name, header, row, tmp_path):
+    for split in "train", "validation":
+        flat(tmp_path / split)
+    write(tmp_path / "train" / name, table(header, row).encode())
+    write(tmp_path / "validation" / name, (header + row.format(at=5, name="cat")).encode())
+    assert holds(read(tmp_path), PHOTOS[5:], [2]) and holds(read(tmp_path, "train"), PHOTOS, LABELS)
+    write(tmp_path / name, table(header, row.replace("{at}", "validation/{at}")).encode())
+    assert holds(read(tmp_path, "val"), PHOTOS, LABELS)
+
+
+def test_roboflows_classes_are_labels_and_captions_are_not(tmp_path):
+    flat(tmp_path)
+    write(tmp_path / "_classes.csv", b"filename, ant, cat\n0.png, 0, 1\n1.png, 1, 0\n")
+    assert holds(read(tmp_path), PHOTOS[:2], [1, 0])
+    write(tmp_path / "metadata.csv", table("file_name,text\n", "{at}.png,a {name}\n").encode())
+    assert holds(read(tmp_path), PHOTOS, None)

@@ -1,9 +1,8 @@
 """Zip and tar archives, walked as folders are. No file is ever written under a name from one."""
 
 import io
+import json
 import tarfile
-import tempfile
-import threading
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator
@@ -13,7 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, TypeAlias, cast
 
 from certmark.data.limits import check_entries, check_unpacked
-from certmark.errors import InputError, RunError, reading
+from certmark.data.spill import Store
+from certmark.errors import InputError, reading
 from certmark.progress import log
 
 _SUFFIXES = ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
@@ -83,6 +83,17 @@ def opened(file: Entry, what: str) -> Iterator[IO[bytes]]:
             yield io.BytesIO(file.read())
 
 
+def read_text(file: Entry, what: str) -> str:
+    """UTF-8, -16 or -32. A file does not say which older code page it is in."""
+    with opened(file, what) as stream:
+        content = stream.read()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        utf8 = "CSV UTF-8" if file.suffix.lower() == ".csv" else "UTF-8"
+        raise InputError(f"{file} is not Unicode text; save it as {utf8}") from None
+
+
 def packed_size(file: Entry) -> int:
     """The bytes on disk that `file` comes from: those of its archive, if it is in one."""
     while isinstance(file, Member):
@@ -134,16 +145,8 @@ def _add_zip(path: Path, root: Member) -> None:
 
 def _add_tar(path: Path, root: Member) -> None:
     """A tar cannot be read out of order, so its files go into one nameless temporary file."""
-    store = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the archive's tree)
-    weakref.finalize(root, store.close)
-    lock, packed, unpacked = threading.Lock(), packed_size(path), 0
-
-    @lru_cache(maxsize=1)
-    def read(start: int, size: int) -> bytes:
-        with lock:
-            store.seek(start)
-            return store.read(size)
-
+    store, packed, unpacked = Store(), packed_size(path), 0
+    read = lru_cache(maxsize=1)(store.read)
     if packed > 2**29:
         log.info("Unpacking %s", path)
     with tarfile.open(path) as archive:
@@ -153,8 +156,9 @@ def _add_tar(path: Path, root: Member) -> None:
             if member.isdir():
                 root.add(member.name, None)
             elif member.isreg():
-                root.add(member.name, partial(read, store.tell(), member.size))
-                _append(cast(IO[bytes], archive.extractfile(member)), store, path)
+                file = cast(IO[bytes], archive.extractfile(member))
+                run = store.add(iter(partial(file.read, 2**20), b""))
+                root.add(member.name, partial(read, *run))
             elif member.islnk() and (original := root / member.linkname).is_file():
                 root.add(member.name, original.read)
             else:
@@ -165,17 +169,6 @@ def _add_tar(path: Path, root: Member) -> None:
         ending = archive.fileobj.read(2**20)  # to the end, where a compressed file's checksum is
         if not ending.startswith(bytes(tarfile.BLOCKSIZE)):
             raise InputError(f"{path} is truncated or damaged: it has no proper end")
-
-
-def _append(source: IO[bytes], store: IO[bytes], archive: Path) -> None:
-    while block := source.read(2**20):
-        try:
-            store.write(block)
-        except OSError as error:
-            raise RunError(
-                f"cannot unpack {archive} in {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a folder with more room"
-            ) from error
 
 
 def _refuse_link(name: str) -> bytes:

@@ -1,12 +1,10 @@
-"""Images from arrays, tensors and PyTorch data sets."""
+"""Images from arrays and tensors."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, IterableDataset
 
 from certmark.data.images import Images, Shape, shape_text
 from certmark.data.labels import labelled_images
@@ -19,32 +17,15 @@ _CHANNELS = 1, 3
 
 
 def from_arrays(
-    images: Any, labels: Any, request: Request, where: str, names: Sequence[str] | None = None
+    images: Any, labels: Any, request: Request, where: str, names: tuple[str, ...] | None = None
 ) -> Images:
-    pixels = _as_pixels(_as_nchw(_as_array(images, where), request.shape, where), where)
+    pixels = _as_pixels(_as_nchw(as_array(images, where), request.shape, where), where)
     check_pixels(f"each image of {where}", pixels.shape[3], pixels.shape[2])
-    if labels is None or not request.labels:
-        return Images.of(pixels, None, None if names is None else tuple(names))
-    return labelled_images(pixels, _as_array(labels, where), names, request, where)
+    labels = None if labels is None or not request.labels else as_array(labels, where)
+    return labelled_images(pixels, labels, names, request, where)
 
 
-def from_dataset(dataset: Dataset[Any], request: Request) -> Images:
-    """Reads every item once, so that a random transform cannot change an image between reads."""
-    items: Iterable[Any] = (
-        dataset
-        if isinstance(dataset, IterableDataset)
-        else (dataset[index] for index in range(len(dataset)))  # type: ignore[arg-type]
-    )
-    images: list[NDArray[Any]] = []
-    labels: list[NDArray[Any]] = []
-    for item in items:
-        image, *rest = item if isinstance(item, tuple | list) else (item,)
-        images.append(_as_array(image, "the Dataset"))
-        labels.extend(_as_array(label, "the Dataset") for label in rest[:1])
-    return from_arrays(images, labels or None, request, "the Dataset")
-
-
-def _as_array(values: Any, where: str) -> NDArray[Any]:
+def as_array(values: Any, where: str) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return np.asarray(values.float() if values.is_floating_point() else values)
@@ -59,6 +40,8 @@ def _as_nchw(images: NDArray[Any], wanted: Shape | None, where: str) -> NDArray[
         raise InputError(f"{where} holds no images")
     if wanted and images.shape in (wanted, (*wanted[1:], wanted[0]), wanted[1:]):
         images = images[None]  # one image
+    if wanted and wanted[0] == 1 and images.shape[1:] == (wanted[1] * wanted[2],):
+        images = images.reshape(-1, *wanted[1:])  # with more channels, their order is unknown
     if images.ndim == 3:
         return images[:, None]
     if images.ndim != 4:

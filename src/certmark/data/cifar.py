@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from certmark.data.archives import Entry, opened
+from certmark.data.archives import Entry, opened, read_text
 from certmark.data.arrays import from_arrays
 from certmark.data.images import Images
 from certmark.data.request import Request, Splits
@@ -50,10 +50,8 @@ def _read(files: Sequence[Entry], request: Request) -> Images:
         batches.append(content.reshape(-1, size))
         if (highest := batches[-1][:, label_bytes - 1].max()) >= classes:
             raise InputError(f"{path} is damaged or is not {what}: it has the label {highest}")
-    names = None
-    if (listed := files[0].parent / names_file).is_file():
-        with opened(listed, "class names") as file:
-            names = file.read().decode("utf-8-sig").split()
+    listed = files[0].parent / names_file
+    names = tuple(read_text(listed, "class names").split()) if listed.is_file() else None
     records = np.concatenate(batches)
     pixels = records[:, label_bytes:].reshape(-1, 3, 32, 32)
     return from_arrays(pixels, records[:, label_bytes - 1], request, str(files[0]), names)

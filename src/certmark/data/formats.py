@@ -7,14 +7,14 @@ from certmark.data.archives import Entry, Member, is_archive, open_archive
 from certmark.data.cifar import is_cifar, open_cifar
 from certmark.data.folders import open_folder, open_picture, pictures_under
 from certmark.data.idx import is_idx_images, open_idx
-from certmark.data.labels import name_key
 from certmark.data.listing import files_under, subfolders, visible
 from certmark.data.npz import open_npz
 from certmark.data.parquet import is_parquet, open_parquet
 from certmark.data.pictures import is_picture
 from certmark.data.request import Request, Splits, split_named, split_within
 from certmark.data.svhn import is_svhn, open_svhn
-from certmark.data.tables import TABLE_SUFFIXES, open_table
+from certmark.data.synonyms import name_key
+from certmark.data.tables import TABLE_SUFFIXES, metadata_rows, open_table
 from certmark.errors import InputError
 
 _SETS_OF_FILES: list[tuple[Callable[[Entry], bool], Callable[[Sequence[Entry], Request], Splits]]]
@@ -74,7 +74,7 @@ def _open_folder(folder: Entry, request: Request) -> Splits:
         shards = [file for file in files_under(folder) if is_parquet(file)]
         if shards and (not has_loose or any(split_within(file.name) for file in shards)):
             return open_parquet(shards, request, whole=True)
-    if has_loose:
+    if has_loose or metadata_rows(folder, "all", request):
         return open_folder(folder, request)
     if len(parts) == 1 and _only_wraps(parts[0], request):
         return _open_folder(parts[0], request)

@@ -6,6 +6,7 @@ import numpy as np
 
 from certmark.data.images import Images
 from certmark.data.loading import FOR_TRAINING, DataSource
+from certmark.data.sampling import limited
 from certmark.errors import InputError
 
 
@@ -52,8 +53,7 @@ def training_and_validation(source: DataSource, count: int) -> tuple[Images, Ima
     if train.split not in FOR_TRAINING:
         raise InputError(f"{train.name} is not for training; give data with a train split")
     if "val" in source.splits:
-        val = source.fitted_to(train).load("val", ())
-        spread = np.linspace(0, len(val) - 1, min(count, len(val))).round().astype(np.int64)
-        return train, val.subset(spread), "from the val split"
+        val, _ = limited(source.fitted_to(train).load("val", ()), count)
+        return train, val, "from the val split"
     validation, rest = every_nth(train, max(5, -(-len(train) // count)))
     return rest, validation, "held back from the training split"

@@ -1,8 +1,8 @@
 """From labels as users write them to class numbers."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Images, Indices, Pixels
 from certmark.data.request import Request
-from certmark.data.synonyms import places_by_other_names
+from certmark.data.synonyms import aliases, class_places, composed, places_with_wordnet
 from certmark.errors import InputError
 
 MOST_CLASSES = 100_000
@@ -19,103 +19,131 @@ LABEL_COLUMNS = (
     "label_id", "class_id", "category_id", "y",
 )  # fmt: skip
 """What a table's column of labels may be called, the surest first."""
+LIST_CLASSES = "list the model's classes in --classes FILE, in the order of its outputs"
 
 
-def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems store them as one."""
-    return unicodedata.normalize("NFC", name)
+class InferredNames(tuple[str, ...]):
+    """Class names that the data does not number. A model shares their order only by convention."""
+
+    doubt: str | None = None
+    """Why conventions disagree on their order, if they do."""
 
 
-def name_key(name: str) -> str:
-    """Equal for names that differ only in letter case, or in how accents are stored."""
-    return _composed(name).casefold()
-
-
-def _places(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
-    """The one place of each name in `known`, or -1. The exact spelling wins: "A" is not "a"."""
-    counts = Counter(map(_composed, known))
-    single = [(place, name) for place, name in enumerate(known) if counts[_composed(name)] == 1]
-    loose = {name_key(name): place for place, name in single}
-    exact = {_composed(name): place for place, name in single}
-    return {name: exact.get(_composed(name), loose.get(name_key(name), -1)) for name in names}
-
-
-def _places_or_synonyms(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
-    places = _places(names, known)
-    unknown = [name for name, place in places.items() if place < 0]
-    if all(name.isdecimal() for name in unknown):
-        return places
-    return places | places_by_other_names(unknown, known)
+def label_column(columns: Iterable[str], with_names: Sequence[str], where: object) -> str | None:
+    """The column with a usual name, or else the one of those `with_names` for their classes."""
+    spelt = {column.lower(): column for column in columns}
+    usual = [spelt[name] for name in LABEL_COLUMNS if name in spelt]
+    if not usual and len(with_names) > 1:
+        raise InputError(
+            f"{where} has several columns of classes ({', '.join(with_names)}); name one label"
+        )
+    return next(iter([*usual, *with_names]), None)
 
 
 def labelled_images(
     pixels: Pixels,
-    labels: NDArray[Any] | Sequence[Any],
-    names: Sequence[str] | None,
+    labels: NDArray[Any] | Sequence[Any] | None,
+    names: tuple[str, ...] | None,
     request: Request,
     where: str,
     every_label: Iterable[str] | None = None,
 ) -> Images:
     """`labels` are names, or numbers of the data's own `names`. `every_label` spans all splits."""
-    given, class_names = np.asarray(labels), None if names is None else tuple(names)
+    if labels is None or not request.labels:
+        return Images.of(pixels, None, names)
+    given = np.asarray(labels)
     if given.dtype.kind in "US":
         texts = given.astype(str).reshape(-1).tolist()
-        known = request.class_names or class_names
-        numbers, class_names = number_names(every_label or texts, known, where)
+        numbers, names = number_names(every_label or texts, request.class_names or names, where)
         given = np.array([numbers[text] for text in texts])
-    indices = class_numbers(given, pixels.shape[0], where)
-    if class_names and request.class_names:
-        indices, class_names = _in_models_order(indices, class_names, request.class_names, where)
-    return Images.of(pixels, indices, class_names)
+    return Images.of(pixels, class_numbers(given, pixels.shape[0], where), names)
 
 
-def _in_models_order(
-    labels: Indices, names: tuple[str, ...], known: tuple[str, ...], where: str
-) -> tuple[Indices, tuple[str, ...]]:
-    """Names decide where the model has them all. Else the numbers stand, unless a name objects."""
-    places = (_places if len(names) == len(known) else _places_or_synonyms)(names, known)
-    moved = [
-        name
-        for place, name in enumerate(names)
-        if places[name] >= 0 and name_key(name) not in map(name_key, known[place : place + 1])
-    ]
-    unknown = [name for name in names if places[name] < 0]
-    if not moved:
-        return labels, names if unknown else known
-    if unknown:
-        raise InputError(
-            f"{where} and the model put the class {moved[0]!r} in different places, and the model "
-            f"has no {unknown[0]!r}; list the data's names in the model's order in --classes"
-        )
+def in_models_order(images: Images, known: tuple[str, ...] | None) -> Images:
+    """`images`, with their classes numbered as the model's `known` names are."""
+    labels, names = images.labels, images.class_names
+    if labels is None or not names or not known or names == known:
+        return images
     if labels.max() >= len(names):
-        raise InputError(f"{where} has the label {labels.max()}, but names {len(names)} classes")
-    return np.array([places[name] for name in names], np.int64)[labels], known
+        raise InputError(f"{images.name} has the label {labels.max()}, but {len(names)} names")
+    if isinstance(names, InferredNames):
+        used = [names[label] for label in np.unique(labels)]
+        numbers, known = number_names(used, known, images.name, folders=True)
+        order = [numbers.get(name, -1) for name in names]
+    elif -1 in (order := _own_places(names, known)):
+        moved = [name for at, name in enumerate(names) if order[at] not in (at, -1)]
+        if not moved:  # the numbers stand, as no name objects
+            return images
+        raise InputError(
+            f"{images.name} and the model put the class {moved[0]!r} in different places, and the "
+            f"model has no {names[order.index(-1)]!r}, or two; {LIST_CLASSES}, by the data's names"
+        )
+    return replace(images, labels=np.array(order, np.int64)[labels], class_names=known)
+
+
+def _own_places(names: Sequence[str], known: Sequence[str]) -> list[int]:
+    """The model's number for each class, or -1. Two classes of one name can only go by number."""
+    alike, counts = len(names) == len(known), Counter(names)
+    places = (class_places if alike else places_with_wordnet)(names, known)
+    order = []
+    for at, name in enumerate(names):
+        exactly_elsewhere = any(known[place] == name for place in places[name])
+        if alike and (
+            name == known[at] or (aliases(name) & aliases(known[at]) and not exactly_elsewhere)
+        ):
+            order.append(at)
+        else:
+            order.append(places[name][0] if len(places[name]) == counts[name] == 1 else -1)
+    return order
 
 
 def number_names(
-    names: Iterable[str], known: Sequence[str] | None, where: str
+    names: Iterable[str], known: tuple[str, ...] | None, where: str, *, folders: bool = False
 ) -> tuple[dict[str, int], tuple[str, ...] | None]:
     """The class number of each name, and the names in class order.
 
     The model's own `known` names decide. Without them, small whole numbers stand for themselves,
-    and other names are sorted, as torchvision does.
+    and other names are sorted, as torchvision does. It sorts `folders` named by numbers too.
     """
     found = sorted(set(names))
-    numbered = all(name.isdecimal() for name in found)
+    values = [*map(int, found)] if all(name.isdecimal() for name in found) else []
+    numbers = dict(zip(found, values, strict=False))
+    doubt = f"{where} has classes named by numbers ({_some(found)}), which may not be the model's"
     if known is not None:
-        numbers = _places_or_synonyms(found, known)
-        unknown = [name for name in found if numbers[name] < 0]
-        if not unknown:
-            return numbers, tuple(known)
-        if not numbered or len(unknown) < len(found):
-            raise InputError(
-                f"{where} has the class {unknown[0]!r}, which is not among the model's "
-                f"{len(known)} classes ({', '.join(known[:5])}{', ...' * (len(known) > 5)})"
-            )
-    if numbered and max(map(int, found)) < max(1000, 2 * len(found)):  # else codes, or years
-        return {name: int(name) for name in found}, None
-    distinct = sorted({_composed(name): name for name in found}.values())
-    return _places(found, distinct), tuple(distinct)
+        places = places_with_wordnet(found, known)
+        if not values or any(places.values()):
+            return {name: _only(name, places[name], known, where) for name in found}, known
+        if folders and (values != sorted(values) or values == [*range(1, len(values) + 1)]):
+            raise InputError(f"{doubt}; {LIST_CLASSES}, by the data's names")
+        return numbers, None
+    if values and max(values) < max(1000, 2 * len(found)):  # else codes, or years
+        if not folders:
+            return numbers, None
+        spelt = dict(zip(values, found, strict=True))
+        listed = InferredNames(spelt.get(number, str(number)) for number in range(max(values) + 1))
+    else:
+        listed = InferredNames(sorted({composed(name): name for name in found}.values()))
+        numbers = {name: places[0] for name, places in class_places(found, listed).items()}
+    if values and (values != sorted(values) or len(listed) != len(found)):
+        listed.doubt = doubt
+    return numbers, listed
+
+
+def _only(name: str, places: Sequence[int], known: Sequence[str], where: str) -> int:
+    if len(places) == 1:
+        return places[0]
+    fault = (
+        f"could be the model's class {places[0]} or {places[1]}"
+        if places
+        else f"is not among the model's {len(known)} classes ({_some(known)})"
+    )
+    raise InputError(
+        f"in {where}, the class {name!r} {fault}; {LIST_CLASSES}, each by its own name in the data"
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
 
 
 def class_numbers(labels: NDArray[Any], count: int, where: str) -> Indices:

@@ -11,12 +11,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from certmark.data.archives import locate
-from certmark.data.arrays import from_arrays, from_dataset
+from certmark.data.arrays import from_arrays
+from certmark.data.datasets import from_dataset, is_dataset
 from certmark.data.formats import open_files, open_path
 from certmark.data.images import Images, shape_text
+from certmark.data.labels import in_models_order
 from certmark.data.pictures import Resized
 from certmark.data.request import Request, Splits, split_named
 from certmark.data.standard import fetch, standard_name
@@ -25,7 +27,9 @@ from certmark.files import PathLike
 from certmark.progress import log
 
 Array: TypeAlias = NDArray[Any] | torch.Tensor
-OneSplit: TypeAlias = Images | Array | tuple[Array, Array | Sequence[Any]] | Dataset[Any]
+OneSplit: TypeAlias = (
+    Images | Array | tuple[Array, Array | Sequence[Any]] | Dataset[Any] | DataLoader[Any]
+)
 DataLike: TypeAlias = PathLike | OneSplit | Mapping[str, OneSplit]
 """A path, images, `(images, labels)`, a Dataset, or such things by split: `{"train": ...}`."""
 
@@ -64,11 +68,13 @@ class DataSource:
         with _naming_unreadable(self.path):
             images = self.splits[name]()
         split = images.split if name == "all" else name
-        return self._fit(replace(images, split=split, source=self.path or images.source))
+        images = replace(images, split=split, source=self.path or images.source)
+        return self._fit(in_models_order(images, self.request.class_names))
 
     def fitted_to(self, images: Images) -> "DataSource":
-        """This source, refusing splits whose shape is not that of `images`."""
-        return replace(self, request=replace(self.request, shape=images.shape))
+        """This source, holding its splits to the shape and the class numbers of `images`."""
+        names = self.request.class_names or images.class_names
+        return replace(self, request=replace(self.request, shape=images.shape, class_names=names))
 
     def _fit(self, images: Images) -> Images:
         wanted = self.request.shape
@@ -125,7 +131,7 @@ def _naming_unreadable(path: Path | None) -> Iterator[None]:
 def _in_memory(data: OneSplit, request: Request) -> Images:
     if isinstance(data, Images):
         return data if request.labels else replace(data, labels=None)
-    if isinstance(data, Dataset):
+    if is_dataset(data):
         return from_dataset(data, request)
     images, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
     return from_arrays(images, labels, request, "the data")

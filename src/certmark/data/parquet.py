@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from certmark.data.archives import Entry, opened, packed_size
 from certmark.data.images import Images
-from certmark.data.labels import LABEL_COLUMNS, labelled_images
+from certmark.data.labels import label_column, labelled_images
 from certmark.data.limits import check_entries, check_unpacked
 from certmark.data.pictures import Pictures
 from certmark.data.request import Request, Splits, split_named, split_within
@@ -74,7 +74,7 @@ class _Shard:
     group_sizes: list[int]
     labels: list[Any]
     """None for an image without one."""
-    class_names: list[str] | None
+    class_names: tuple[str, ...] | None
 
 
 def _read(split: str, splits: dict[str, list[Entry]], request: Request, whole: bool) -> Images:
@@ -113,12 +113,12 @@ def _shard(path: Entry, with_labels: bool) -> _Shard:
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features = described.get("info", {}).get("features") or {}
         names = {
-            column: feature["names"]
+            column: tuple(feature["names"])
             for column, feature in features.items()
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
         labels: list[Any] = [None] * sum(sizes)
-        column = _label_column(path, schema.names, list(names)) if with_labels else None
+        column = label_column(schema.names, list(names), path) if with_labels else None
         if column is not None:
             given = _values(file, path, column, range(len(groups)))
             labels = [None if each in (-1, "") else each for each in given]
@@ -142,15 +142,6 @@ def _picture_column(path: Entry, schema: Any) -> str:
             f"its columns are {', '.join(schema.names)}"
         )
     return (usual or found)[0]
-
-
-def _label_column(path: Entry, columns: Sequence[str], with_names: Sequence[str]) -> str | None:
-    usual = [column for name in LABEL_COLUMNS for column in columns if column.lower() == name]
-    if not usual and len(with_names) > 1:
-        raise InputError(
-            f"{path} has several columns of classes ({', '.join(with_names)}); name one label"
-        )
-    return next(iter([*usual, *with_names]), None)
 
 
 def _values(file: Any, path: Entry, column: str, groups: Sequence[int]) -> list[Any]:

@@ -2,27 +2,35 @@
 
 import csv
 import io
+import json
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from itertools import product
+from pathlib import Path
+from typing import Literal, cast
 
-from charset_normalizer import from_bytes
+import numpy as np
 
-from certmark.data.archives import Entry, opened
+from certmark.data.archives import Entry, read_text
+from certmark.data.arrays import from_arrays
 from certmark.data.images import Images
 from certmark.data.labels import LABEL_COLUMNS, labelled_images
+from certmark.data.listing import visible
 from certmark.data.pictures import SUFFIXES, Files, Pictures
 from certmark.data.request import Request, Splits, split_named
-from certmark.errors import InputError
+from certmark.errors import InputError, reading
 
-TABLE_SUFFIXES = ".csv", ".tsv", ".txt"
+TABLE_SUFFIXES = ".csv", ".tsv", ".txt", ".jsonl"
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32"]  # a file does not say which older code page it is in
+_METADATA = "metadata.csv", "metadata.jsonl", "_classes.csv"  # Hugging Face's, and Roboflow's
+_PIXEL_COLUMN = re.compile(r"pixel_?\d+|\d+x\d+")
+_FLAG = re.compile(r"[01](\.0)?")
+_ID_COLUMN = re.compile(r"id|name|id_code|(image|img|file)_?(id|name)?")
 _DELIMITERS = ",;\t| "
 _SAMPLE_CHARACTERS = 2**16
 _PATH_COLUMNS = (
@@ -57,33 +65,88 @@ class _Line:
         return any(_column_name(cell) in _PATH_COLUMNS + LABEL_COLUMNS for cell in self.cells)
 
 
+_Table = tuple[list[str], list[_Line]]
+"""The header, which may be empty, and the lines below it."""
+
+
 @dataclass(frozen=True)
 class _Row:
+    table: Entry
     line: int
+    split: str
     path: str
     label: str | None
 
 
 def open_table(path: Entry, request: Request) -> Splits:
-    header, lines = _header_and_lines(path)
+    text = read_text(path, "a CSV file")
+    header = [*map(_column_name, text.partition("\n")[0].replace('"', "").strip().split(","))]
+    if sum(bool(_PIXEL_COLUMN.fullmatch(name)) for name in header) > len(header) / 2:
+        return {"all": partial(_read_pixels, path, text, header, request)}
+    table = _header_and_lines(path, text)
+    if request.labels:
+        table = _with_one_label(path, *table)
+    return splits_of(_rows(path, *table, request), request)
+
+
+def metadata_rows(folder: Entry, split: str, request: Request) -> list[_Row]:
+    """From a table in `folder` that labels its pictures. Some give captions, or other facts."""
+    path = next((folder / name for name in _METADATA if (folder / name).is_file()), None)
+    if path is None or not request.labels:
+        return []
+    text = read_text(path, "a table")
+    if not re.search("file_name" if path.name in _METADATA[:2] else "filename", text[:1000]):
+        return []
+    header, lines = _header_and_lines(path, text)
+    if path.name == _METADATA[2]:
+        header, lines = _with_one_label(path, header, lines)
+    if _named([*map(_column_name, header)], LABEL_COLUMNS) is None:
+        return []
+    rows = []
+    for row in _rows(path, header, lines, request):
+        named = split_named(split) or split_named(row.split) or split_named(row.path.split("/")[0])
+        rows.append(replace(row, split=named or "all"))
+    return rows if any(_file(base, rows[0]) for base in _bases(path)) else []
+
+
+def splits_of(rows: Sequence[_Row], request: Request) -> Splits:
+    labels = [row.label for row in rows if row.label]
+    return {
+        split: partial(_read, [row for row in rows if row.split == split], labels, request)
+        for split in dict.fromkeys(row.split for row in rows)
+    }
+
+
+def _rows(path: Entry, header: list[str], lines: list[_Line], request: Request) -> list[_Row]:
     names = [*map(_column_name, header)]
     pictures = _picture_column(names, lines)
     split_column = _split_column(names, lines)
     labels = _label_column(path, names, lines, {pictures, split_column}) if request.labels else None
-    splits: dict[str, list[_Row]] = {}
+    rows = []
     for line in lines:
         where = f"line {line.number} of {path}"
         if not _names_picture(line[pictures]):
             raise InputError(f"{where} has {line[pictures]!r} where a picture's path should be")
         if header and any(line.cells[len(header) :]):
             raise InputError(f"{where} has more cells than the header; put quotes around text")
-        split = "all" if split_column is None else line[split_column]
-        if split_column is not None and not split_named(split):
-            raise InputError(f"{where} has the split {split!r}; write train, val or test")
-        row = _Row(line.number, line[pictures], _label(line[labels], where))
-        splits.setdefault(split_named(split) or split, []).append(row)
-    every_label = [row.label for rows in splits.values() for row in rows if row.label]
-    return {name: partial(_read, path, rows, every_label, request) for name, rows in splits.items()}
+        if not (split := "all" if split_column is None else split_named(line[split_column])):
+            raise InputError(
+                f"{where} has the split {line[split_column]!r}; write train, val or test"
+            )
+        rows.append(_Row(path, line.number, split, line[pictures], _label(line[labels], where)))
+    return rows
+
+
+def _read_pixels(path: Entry, text: str, header: Sequence[str], request: Request) -> Images:
+    """A grey, square image in each row, as Kaggle has MNIST."""
+    columns = [at for at, name in enumerate(header) if _PIXEL_COLUMN.fullmatch(name)]
+    side, label = math.isqrt(len(columns)), _named(header, LABEL_COLUMNS)
+    if side * side != len(columns):
+        raise InputError(f"{path} has {len(columns)} pixels in a row, not a square; save an .npz")
+    with reading(cast(Path, path), "a table of whole numbers"):
+        table = np.loadtxt(text.splitlines()[1:], np.int32, delimiter=",", quotechar='"', ndmin=2)
+        pixels = table[:, columns].reshape(-1, side, side)
+    return from_arrays(pixels, None if label is None else table[:, label], request, str(path))
 
 
 def _names_picture(cell: str) -> bool:
@@ -108,15 +171,15 @@ def _fit(sample: str, delimiter: str) -> tuple[int, bool, bool]:
     return len(widths), any(line.names_columns for line in lines), min(widths, default=0) > 1
 
 
-def _read_lines(path: Entry) -> list[_Line]:
-    with opened(path, "a CSV file") as file:
-        # So small a sample leaves nothing to statistics, which mistake UTF-8 in mixed scripts.
-        decoded = from_bytes(
-            file.read(), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
-        ).best()
-        if decoded is None:
-            raise InputError(f"{path} is not Unicode text; save it as CSV UTF-8")
-        text = str(decoded)
+def _read_lines(path: Entry, text: str) -> list[_Line]:
+    with reading(cast(Path, path), "a table"):
+        if path.suffix.lower() == ".jsonl":
+            rows = {
+                at: json.loads(row) for at, row in enumerate(text.split("\n"), 1) if row.strip()
+            }
+            keys = [*dict.fromkeys(key for row in rows.values() for key in row)]
+            cells = {at: [_cell(row.get(key)) for key in keys] for at, row in rows.items()}
+            return [_Line(*line) for line in ({0: keys} | cells).items()]
         delimiter = max(_DELIMITERS, key=partial(_fit, text[:_SAMPLE_CHARACTERS]))
         lines = _lines(text, delimiter)
     for line in lines:
@@ -127,9 +190,46 @@ def _read_lines(path: Entry) -> list[_Line]:
     return lines
 
 
-def _header_and_lines(path: Entry) -> tuple[list[str], list[_Line]]:
+def _cell(value: object) -> str:
+    if isinstance(value, list | dict):  # several labels, or boxes: `_label` refuses a line break
+        return json.dumps(value, indent=0)
+    return "" if value is None else str(value)
+
+
+def _add_suffixes(path: Entry, lines: Sequence[_Line]) -> None:
+    """Kaggle's tables give a picture's name without its suffix, in a column such as `id`."""
+    names = [*map(_column_name, lines[0].cells)] if len(lines) > 1 else []
+    for at, base in product(range(len(names)), _bases(path)):
+        if _ID_COLUMN.fullmatch(names[at]) and base.is_dir():
+            files = [file.name for file in visible(base) if _names_picture(file.name)]
+            counts = Counter(name.rpartition(".")[0] for name in files)
+            full = {stem: name for name in files if counts[stem := name.rpartition(".")[0]] == 1}
+            if found := [line for line in lines[1:] if line[at] in full]:
+                for line in found:
+                    line.cells[at] = full[line[at]]
+                return
+
+
+def _with_one_label(path: Entry, header: list[str], lines: list[_Line]) -> _Table:
+    """A column of 0 and 1 for each class becomes one column of names."""
+    names = [*map(_column_name, header)]
+    flags = [at for at in range(len(header)) if all(_FLAG.fullmatch(line[at]) for line in lines)]
+    flags = [at for at in flags if not _ROW_NUMBERS.fullmatch(names[at])]
+    if len(flags) < 2 or _named(names, LABEL_COLUMNS) is not None:
+        return header, lines
+    for line in lines:
+        chosen = [header[at] for at in flags if float(line[at])]
+        if len(chosen) != 1:
+            raise InputError(f"line {line.number} of {path} marks {len(chosen)} classes, not one")
+        line.cells.insert(0, chosen[0])
+    return ["label", *header], lines
+
+
+def _header_and_lines(path: Entry, text: str) -> _Table:
     """Titles above the header, empty lines, comments and repeats of the header are left out."""
-    lines = _read_lines(path)
+    lines = _read_lines(path, text)
+    if not any(line.has_picture for line in lines):
+        _add_suffixes(path, lines)
     first = next((at for at, line in enumerate(lines) if line.has_picture), None)
     if first is None:
         raise InputError(
@@ -214,18 +314,16 @@ def _label(cell: str, where: str) -> str | None:
     return str(int(number))
 
 
-def _read(path: Entry, rows: Sequence[_Row], names: Sequence[str], request: Request) -> Images:
-    labels = [row.label for row in rows if row.label]
+def _read(rows: Sequence[_Row], names: Sequence[str], request: Request) -> Images:
+    path, labels = rows[0].table, [row.label for row in rows if row.label]
     if labels and (bare := next((row for row in rows if not row.label), None)):
         raise InputError(f"line {bare.line} of {path} has no label, and other lines have")
     if request.class_names is None:
         _refuse_slips(path, names)
-    base = _base(path, rows[0])
-    files = [_file(base, row) or _refuse_missing(path, base, row) for row in rows]
+    base = next((base for base in _bases(path) if _file(base, rows[0])), path.parent)
+    files = [_file(base, row) or _refuse_missing(base, row) for row in rows]
     pixels = Pictures(Files(files), request.shape, request.framing)
-    if not labels:
-        return Images.of(pixels)
-    return labelled_images(pixels, labels, None, request, str(path), names)
+    return labelled_images(pixels, labels or None, None, request, str(path), names)
 
 
 def _refuse_slips(path: Entry, names: Sequence[str]) -> None:
@@ -244,10 +342,12 @@ def _refuse_slips(path: Entry, names: Sequence[str]) -> None:
         raise InputError(f"{path} has {slip}; correct it, or list the model's classes in --classes")
 
 
-def _base(path: Entry, first: _Row) -> Entry:
-    """The folder that all the paths start from: the CSV's, or a usual one beside it."""
-    usual = [path.parent, path.parent / path.name.removesuffix(path.suffix), path.parent / "images"]
-    return next((base for base in usual if _file(base, first)), path.parent)
+def _bases(path: Entry) -> list[Entry]:
+    """Where the paths may start. `train.csv` and `trainLabels.csv` go with `train`."""
+    stem = path.name.removesuffix(path.suffix)
+    split = re.sub(r"(?i)[-_ ]?labels", "", stem) or "train"
+    usual = stem, "images", split, f"{split}_images", f"{split}/{split}"
+    return [path.parent, *(path.parent / name for name in usual)]
 
 
 def _file(base: Entry, row: _Row) -> Entry | None:
@@ -257,5 +357,7 @@ def _file(base: Entry, row: _Row) -> Entry | None:
     return next((file for each in spellings if (file := base / each).is_file()), None)
 
 
-def _refuse_missing(path: Entry, base: Entry, row: _Row) -> Entry:
-    raise InputError(f"line {row.line} of {path} names {row.path}, and {base} has no such file")
+def _refuse_missing(base: Entry, row: _Row) -> Entry:
+    raise InputError(
+        f"line {row.line} of {row.table} names {row.path}, and {base} has no such file"
+    )

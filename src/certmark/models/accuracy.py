@@ -1,40 +1,100 @@
 """Accuracy, and what it says about how a model was set up."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 import numpy as np
 
 from certmark.data.images import Images, Indices
+from certmark.data.labels import LIST_CLASSES, InferredNames
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 
 LIKELY_CAUSES = "check --weights, --pixel-scale, --mean, --std, --layout and the class order"
 
 _FEWEST_TO_JUDGE = 20
+_FEWEST_OF_A_CLASS = 5  # not tuned: a needless refusal costs only a list of the classes
 
 
-def check_labels(classifier: Classifier, images: Images) -> None:
-    """Does nothing until the number of classes is known, which may take a query."""
-    classes = classifier.classes
-    if images.labels is None or classes is None:
+def check_numbering(
+    images: Images,
+    classes: int | None,
+    names: Sequence[str] | None = None,
+    predictions: Indices | None = None,
+) -> None:
+    """Refuse labels that may not be the model's class numbers.
+
+    `classes` and `names` are the model's, if known. Its `predictions` on `images` can show more.
+    """
+    labels, listed = images.labels, images.class_names
+    if labels is None:
         return
-    if (images.labels >= classes).any():
-        raise InputError(
-            f"{images.name} has the label {images.labels.max()}, "
-            f"but the model has only {classes} classes, 0 to {classes - 1}"
+    inferred = listed if isinstance(listed, InferredNames) and not names else None
+    answered = 0 if predictions is None else int(predictions.max()) + 1
+    if inferred and inferred.doubt:
+        fault = inferred.doubt
+    elif classes and labels.max() >= classes:
+        fault = (
+            f"{images.name} has the label {labels.max()}, but the model has only {classes} "
+            f"classes, 0 to {classes - 1}"
         )
-    if images.class_names and len(images.class_names) < classes:
-        raise InputError(
-            f"{images.name} names {len(images.class_names)} classes and the model has {classes}, "
-            "so it is unclear which is which; list the model's in --classes FILE"
+    elif listed and (
+        len(listed) < (classes or answered) or (inferred and classes not in (None, len(listed)))
+    ):
+        fault = (
+            f"{images.name} names {len(listed)} classes and the model has "
+            f"{classes or f'{answered} or more'}, so it is unclear which is which"
         )
+    elif inferred and predictions is not None and (moved := _moved(labels, predictions, classes)):
+        fault = (
+            f"the model answers {moved[1]} for {inferred[moved[0]]!r}, which is class {moved[0]} "
+            f"of {images.name} in sorted order, so it seems to number its classes otherwise"
+        )
+    else:
+        return
+    raise InputError(f"{fault}; {LIST_CLASSES}, by the data's names")
+
+
+def _moved(labels: Indices, predictions: Indices, classes: int | None) -> tuple[int, int] | None:
+    """A class and the number that the model has for it, if the numbers are evidently others.
+
+    A poor model takes a class for another that it also knows. A renumbered class has its answer
+    to itself.
+    """
+    sizes = Counter(labels.tolist())
+    pairs = Counter(zip(labels.tolist(), predictions.tolist(), strict=True))
+    usual = {pair: count for pair, count in sorted(pairs.items()) if 2 * count > sizes[pair[0]]}
+    takers = Counter(answer for _, answer in usual)
+    moved = {
+        (label, answer): count
+        for (label, answer), count in usual.items()
+        if label != answer
+        and takers[answer] == 1
+        and (count >= _FEWEST_OF_A_CLASS or abs(label - answer) == 1)
+    }
+    if len(moved) > 1 and sum(moved.values()) >= max(_FEWEST_OF_A_CLASS, len(labels) / 10):
+        return next(iter(moved))
+    last = max(sizes)
+    if classes is None and predictions.max() < last and sizes[last] >= _FEWEST_OF_A_CLASS:
+        return max((pair for pair in pairs if pair[0] == last), key=pairs.__getitem__)
+    return None
+
+
+def check_labels(
+    classifier: Classifier, images: Images, predictions: Indices | None = None
+) -> None:
+    """The number of classes is known only after a query, if at all."""
+    check_numbering(images, classifier.classes, classifier.spec.class_names, predictions)
 
 
 def checked_predictions(classifier: Classifier, images: Images) -> Indices:
-    predictions: list[Indices] = []
+    blocks: list[Indices] = []
     for answers in classifier.stream(images):
-        if not predictions:
+        if not blocks:
             check_labels(classifier, images)
-        predictions.append(answers.labels)
-    return np.concatenate(predictions)
+        blocks.append(answers.labels)
+    check_labels(classifier, images, predictions := np.concatenate(blocks))
+    return predictions
 
 
 def accuracy(predictions: Indices, labels: Indices) -> float:
