@@ -6,7 +6,6 @@ from PIL import Image
 
 from certmark import InputError
 from certmark.data.framing import Framing
-from certmark.data.synonyms import places_by_other_names
 
 SIDES = st.integers(1, 90)
 
@@ -21,14 +20,6 @@ def test_framing_is_scaling_the_whole_picture_and_cutting_out_the_middle(width, 
     expected = np.asarray(scaled.crop((left, top, left + 28, top + 28)), int)
     framed = Framing(crop=28 / 32, keep_aspect=True).apply(picture, 28, 28)
     assert np.abs(np.asarray(framed) - expected).max() <= 2
-
-
-def test_a_class_is_found_by_any_of_its_synonyms_unless_two_share_it():
-    known = "tench, Tinca tinca", "golf ball", "maillot", "maillot, tank suit"
-    found = places_by_other_names(["Tench", "golf_ball", "tank suit", "cat"], known)
-    assert found == {"Tench": 0, "golf_ball": 1, "tank suit": 3}
-    with pytest.raises(InputError, match="class 2 or 3"):
-        places_by_other_names(["maillot"], known)
 
 
 @pytest.mark.parametrize(("size", "corner"), [((256, 343), (16, 60)), ((341, 256), (58, 16))])

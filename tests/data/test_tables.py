@@ -140,14 +140,14 @@ def flat(folder):
 @pytest.mark.parametrize(
     ("name", "folder", "text"),
     [
-        ("labels.csv", "train", table("id,breed\n", "{at},{name}\n")),
+        ("labels.csv", "train", table("Our pets\nid;breed\n", "{at};{name}\n")),
         ("trainLabels.csv", "train", table("id,label\n", "{at},{name}\n")),
         ("train.csv", "train_images", table("id_code,diagnosis\n", "{at},{label}\n")),
         ("train.csv", "train/train", table("id,has_pet\n", "{at}.png,{label}\n")),
         (
             "train.csv",
             "images",
-            "image_id,cat,ant,bée\n0,0,1,0\n1,0,1,0\n2,0,0,1\n3,0,0,1\n4,1.0,0,0\n5,1,0,0\n",
+            "image_id,z,y,x\n0,1,0,0\n1,1.0,0,0\n2,0,1,0\n3,0,1,0\n4,0,0,1\n5,0,0,1\n",
         ),
     ],
     ids=range(5),
@@ -172,6 +172,10 @@ def test_a_table_of_pixels(tmp_path):
     grey = PHOTOS[:, :4, :4, :1]
     rows = [",".join(map(str, [y, *x.ravel()])) for x, y in zip(grey, LABELS, strict=True)]
     assert holds(read(saved(tmp_path, "\r\n".join([header, *rows]))), grey, LABELS)
+    backwards = ["; ".join(reversed(row.split(","))) for row in (header, *rows)]
+    assert holds(read(saved(tmp_path, "\n".join(backwards))), grey, LABELS)
+    with pytest.raises(InputError, match="#N/A"):
+        read(saved(tmp_path, "\n".join([header, "#N/A" + rows[0][1:], *rows])))
 
 
 @pytest.mark.parametrize(

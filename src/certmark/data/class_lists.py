@@ -90,7 +90,9 @@ def _from_table(lines: Sequence[str], path: Path) -> list[str] | None:
     """None without a header. In plain text, a lone "label" or "label, tag" is a class."""
     is_table = path.suffix.lower() in (".csv", ".tsv")
     for delimiter in "\t;,":
-        rows = [*csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)]
+        rows = [
+            *csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+        ]
         for at, row in enumerate(rows[:5]):  # below any titles
             header, body = [*map(_key, row)], rows[at + 1 :]
             known = [each for each in header if each and each in _NAMES + _NUMBERS]

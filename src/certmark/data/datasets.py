@@ -19,7 +19,9 @@ from certmark.errors import InputError
 _WHERE = "the Dataset"
 _IMAGE_KEYS = "image", "img", "images", "pixel_values", "x", "input", "inputs", "data"
 _OVER_ALL_ROWS = (
-    torch_data.RandomSampler | torch_data.WeightedRandomSampler | torch_data.DistributedSampler
+    torch_data.RandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
 )
 
 
@@ -64,7 +66,7 @@ def from_dataset(data: Any, request: Request) -> Images:
 def _items(dataset: Any, loader: Any) -> Iterable[Any]:
     """In the data set's order, whatever a loader shuffles or drops. It may choose a subset."""
     if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
-        return iter(dataset)
+        return (item for item in dataset)
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", batches)
     if sampler is None or isinstance(sampler, _OVER_ALL_ROWS):

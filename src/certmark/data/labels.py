@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from certmark.data.images import Images, Indices, Pixels
 from certmark.data.request import Request
 from certmark.data.synonyms import aliases, class_places, composed, places_with_wordnet
+from certmark.data.synonyms import name_key as name_key
 from certmark.errors import InputError
 
 MOST_CLASSES = 100_000

@@ -11,7 +11,7 @@ from certmark.data.images import Images, Indices
 def _uniform(purpose: bytes, count: int) -> NDArray[np.float64]:
     """From a hash, because NumPy's generators may change between its versions."""
     words = np.frombuffer(hashlib.shake_128(purpose).digest(4 * count), ">u4")
-    return words / 2**32
+    return words.astype(np.float64) / 2**32
 
 
 def sample_order(images: Images) -> Indices:

@@ -28,9 +28,9 @@ from certmark.errors import InputError, reading
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt", ".jsonl"
 
 _METADATA = "metadata.csv", "metadata.jsonl", "_classes.csv"  # Hugging Face's, and Roboflow's
-_PIXEL_COLUMN = re.compile(r"pixel_?\d+|\d+x\d+")
+_PIXEL_COLUMN = re.compile(r"pixel_?\d+|\d+x\d+", re.IGNORECASE)
 _FLAG = re.compile(r"[01](\.0)?")
-_ID_COLUMN = re.compile(r"id|name|id_code|(image|img|file)_?(id|name)?")
+_ID_COLUMNS = "id", "id_code", "image_id", "imageid", "img_id", "image_name", "img"
 _DELIMITERS = ",;\t| "
 _SAMPLE_CHARACTERS = 2**16
 _PATH_COLUMNS = (
@@ -62,11 +62,8 @@ class _Line:
 
     @property
     def names_columns(self) -> bool:
-        return any(_column_name(cell) in _PATH_COLUMNS + LABEL_COLUMNS for cell in self.cells)
-
-
-_Table = tuple[list[str], list[_Line]]
-"""The header, which may be empty, and the lines below it."""
+        usual = *_PATH_COLUMNS, *LABEL_COLUMNS, *_ID_COLUMNS, "pixel1"
+        return any(_column_name(cell) in usual for cell in self.cells)
 
 
 @dataclass(frozen=True)
@@ -80,13 +77,15 @@ class _Row:
 
 def open_table(path: Entry, request: Request) -> Splits:
     text = read_text(path, "a CSV file")
-    header = [*map(_column_name, text.partition("\n")[0].replace('"', "").strip().split(","))]
-    if sum(bool(_PIXEL_COLUMN.fullmatch(name)) for name in header) > len(header) / 2:
-        return {"all": partial(_read_pixels, path, text, header, request)}
-    table = _header_and_lines(path, text)
-    if request.labels:
-        table = _with_one_label(path, *table)
-    return splits_of(_rows(path, *table, request), request)
+    with reading(cast(Path, path), "a table"):
+        top = _lines(text[:_SAMPLE_CHARACTERS], _delimiter(text))[:5]
+    for line in top:
+        if 2 * sum(bool(_PIXEL_COLUMN.fullmatch(cell)) for cell in line.cells) > len(line.cells):
+            return {"all": partial(_read_pixels, path, text, line, request)}
+    header, lines = _header_and_lines(path, text)
+    if request.labels and (classes := _merge_flags(path, header, lines)):
+        request = replace(request, class_names=request.class_names or classes)
+    return splits_of(_rows(path, header, lines, request), request)
 
 
 def metadata_rows(folder: Entry, split: str, request: Request) -> list[_Row]:
@@ -99,7 +98,7 @@ def metadata_rows(folder: Entry, split: str, request: Request) -> list[_Row]:
         return []
     header, lines = _header_and_lines(path, text)
     if path.name == _METADATA[2]:
-        header, lines = _with_one_label(path, header, lines)
+        _merge_flags(path, header, lines)
     if _named([*map(_column_name, header)], LABEL_COLUMNS) is None:
         return []
     rows = []
@@ -137,16 +136,22 @@ def _rows(path: Entry, header: list[str], lines: list[_Line], request: Request) 
     return rows
 
 
-def _read_pixels(path: Entry, text: str, header: Sequence[str], request: Request) -> Images:
+def _read_pixels(path: Entry, text: str, header: _Line, request: Request) -> Images:
     """A grey, square image in each row, as Kaggle has MNIST."""
-    columns = [at for at, name in enumerate(header) if _PIXEL_COLUMN.fullmatch(name)]
-    side, label = math.isqrt(len(columns)), _named(header, LABEL_COLUMNS)
+    names, mark = [*map(_column_name, header.cells)], _delimiter(text)
+    columns = [at for at, name in enumerate(names) if _PIXEL_COLUMN.fullmatch(name)]
+    columns.sort(key=lambda at: [*map(int, re.findall(r"\d+", names[at]))])
+    side, label = math.isqrt(len(columns)), _named(names, LABEL_COLUMNS)
     if side * side != len(columns):
         raise InputError(f"{path} has {len(columns)} pixels in a row, not a square; save an .npz")
-    with reading(cast(Path, path), "a table of whole numbers"):
-        table = np.loadtxt(text.splitlines()[1:], np.int32, delimiter=",", quotechar='"', ndmin=2)
-        pixels = table[:, columns].reshape(-1, side, side)
-    return from_arrays(pixels, None if label is None else table[:, label], request, str(path))
+    if not (rows := [row for row in text.splitlines()[header.number :] if row.strip(mark + " ")]):
+        raise InputError(f"{path} holds no images")
+    read = partial(np.loadtxt, rows, np.float32, None, mark, quotechar='"', ndmin=2)
+    with reading(cast(Path, path), "a table of numbers"):
+        pixels, labels = read(usecols=columns), None if label is None else read(usecols=label)
+    if pixels.max() > 1 and (pixels % 1 == 0).all():
+        pixels = pixels.astype(np.int32)
+    return from_arrays(pixels.reshape(-1, side, side), labels, request, str(path))
 
 
 def _names_picture(cell: str) -> bool:
@@ -171,6 +176,10 @@ def _fit(sample: str, delimiter: str) -> tuple[int, bool, bool]:
     return len(widths), any(line.names_columns for line in lines), min(widths, default=0) > 1
 
 
+def _delimiter(text: str) -> str:
+    return max(_DELIMITERS, key=partial(_fit, text[:_SAMPLE_CHARACTERS]))
+
+
 def _read_lines(path: Entry, text: str) -> list[_Line]:
     with reading(cast(Path, path), "a table"):
         if path.suffix.lower() == ".jsonl":
@@ -180,8 +189,7 @@ def _read_lines(path: Entry, text: str) -> list[_Line]:
             keys = [*dict.fromkeys(key for row in rows.values() for key in row)]
             cells = {at: [_cell(row.get(key)) for key in keys] for at, row in rows.items()}
             return [_Line(*line) for line in ({0: keys} | cells).items()]
-        delimiter = max(_DELIMITERS, key=partial(_fit, text[:_SAMPLE_CHARACTERS]))
-        lines = _lines(text, delimiter)
+        lines = _lines(text, delimiter := _delimiter(text))
     for line in lines:
         for cell in line.cells:
             swallowed = [part for rest in cell.splitlines()[1:] for part in rest.split(delimiter)]
@@ -198,34 +206,41 @@ def _cell(value: object) -> str:
 
 def _add_suffixes(path: Entry, lines: Sequence[_Line]) -> None:
     """Kaggle's tables give a picture's name without its suffix, in a column such as `id`."""
-    names = [*map(_column_name, lines[0].cells)] if len(lines) > 1 else []
-    for at, base in product(range(len(names)), _bases(path)):
-        if _ID_COLUMN.fullmatch(names[at]) and base.is_dir():
+    header = next((line for line in lines if line.names_columns and line.filled > 1), _Line(0, []))
+    for (at, cell), base in product(enumerate(header.cells), _bases(path)):
+        if _column_name(cell) in _ID_COLUMNS + _PATH_COLUMNS and base.is_dir():
             files = [file.name for file in visible(base) if _names_picture(file.name)]
             counts = Counter(name.rpartition(".")[0] for name in files)
             full = {stem: name for name in files if counts[stem := name.rpartition(".")[0]] == 1}
-            if found := [line for line in lines[1:] if line[at] in full]:
+            if found := [line for line in lines if line is not header and line[at] in full]:
                 for line in found:
                     line.cells[at] = full[line[at]]
                 return
 
 
-def _with_one_label(path: Entry, header: list[str], lines: list[_Line]) -> _Table:
-    """A column of 0 and 1 for each class becomes one column of names."""
+def _merge_flags(path: Entry, header: list[str], lines: list[_Line]) -> tuple[str, ...]:
+    """If each class has a column of 0 and 1, add one column of names, and return the classes."""
     names = [*map(_column_name, header)]
     flags = [at for at in range(len(header)) if all(_FLAG.fullmatch(line[at]) for line in lines)]
     flags = [at for at in flags if not _ROW_NUMBERS.fullmatch(names[at])]
-    if len(flags) < 2 or _named(names, LABEL_COLUMNS) is not None:
-        return header, lines
-    for line in lines:
-        chosen = [header[at] for at in flags if float(line[at])]
-        if len(chosen) != 1:
-            raise InputError(f"line {line.number} of {path} marks {len(chosen)} classes, not one")
-        line.cells.insert(0, chosen[0])
-    return ["label", *header], lines
+    marked = [[header[at] for at in flags if float(line[at])] for line in lines]
+    odd = next((at for at, classes in enumerate(marked) if len(classes) != 1), None)
+    named = _named(names, LABEL_COLUMNS)
+    only_a_class = named in flags and len(flags) > 2 and odd is None  # such as the letter y
+    if len(flags) < 2 or not (named is None or only_a_class):
+        return ()
+    if odd is not None:
+        raise InputError(
+            f"line {lines[odd].number} of {path} marks {len(marked[odd])} classes; mark just one, "
+            "or name one column label"
+        )
+    for line, classes in zip(lines, marked, strict=True):
+        line.cells.insert(0, classes[0])
+    header.insert(0, "label")
+    return tuple(header[at + 1] for at in flags)
 
 
-def _header_and_lines(path: Entry, text: str) -> _Table:
+def _header_and_lines(path: Entry, text: str) -> tuple[list[str], list[_Line]]:
     """Titles above the header, empty lines, comments and repeats of the header are left out."""
     lines = _read_lines(path, text)
     if not any(line.has_picture for line in lines):
