@@ -167,7 +167,7 @@ def _audit(
             answers = Answers.join(model.stream(images))
         else:
             answers = _votes(smoothed, images, draws, secret + bytes([number]))
-        check_labels(model, images)
+        check_labels(model, images, None if smoothed else answers.labels)
         labels = images.required_labels("audit-privacy")
         accuracies.append(accuracy(answers.labels, labels))
         signals.append(dict(_signals(answers, labels)))
