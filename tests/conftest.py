@@ -16,12 +16,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_folders(tmp_path_factory):
+    """Before any other fixture, so that none writes to the user's own folders."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CERTMARK_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def repeatable_secrets(request, monkeypatch, tmp_path_factory):
+def repeatable_secrets(request, monkeypatch):
     """Secrets still differ within a test, but no test fails one time in a thousand."""
     source = SimpleNamespace(token_bytes=random.Random(request.node.nodeid).randbytes)
     monkeypatch.setattr(randomness, "secrets", source)
-    monkeypatch.setenv("CERTMARK_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture(scope="session")
@@ -72,15 +80,8 @@ def owner(user_model):
 def marked(owner, data, folder):
     model = certmark.load_model(owner.code, weights=owner.weights)
     files = {"key": folder / "owner.key", "out": folder / "marked.safetensors"}
-    for seed in range(4):
-        try:
-            return certmark.mark(model, data, **files, coins=89, reserve=32, seed=seed)
-        except certmark.RunError as refusal:
-            # On so few images a mark now and then costs too much, as the rounding has it.
-            if "--max-loss" not in str(refusal):
-                raise
-            files["key"].unlink()
-    pytest.fail("four marks in a row cost more than a point")
+    # It costs about a point, more or less as a processor rounds, so five leave a wide margin.
+    return certmark.mark(model, data, **files, coins=89, reserve=32, max_loss=0.05, seed=0)
 
 
 @pytest.fixture(scope="session")

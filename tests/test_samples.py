@@ -1,6 +1,7 @@
 """Files that a release wrote must keep opening, and keep their meaning. Never rewrite one."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import certmark
 from certmark.attacks.results import read_results
 from certmark.smoothing.certificates import read_certificates
 from certmark.smoothing.noise_search import Trials
+from certmark.watermark.key_file import open_key
+from certmark.watermark.parts import Parts
 
 SAMPLES = Path(__file__).parent / "samples" / "version-1"
 IMAGES = task(40, seed=5)
@@ -31,6 +34,33 @@ def test_a_key_names_the_same_recipient_at_the_same_p(samples, name, passphrase)
 def test_a_key_with_broad_coins_gives_the_same_p(samples):
     result = certmark.verify(samples / "broad.safetensors", samples / "broad.key", labels_only=True)
     assert result.coins == 64 + 105 and result.log10_p == pytest.approx(-50.4, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "commitment", "key_id", "log10_p"),
+    [
+        ("owner", "acme", "95cfa4a3da8ccc7675408d3dde87ce49", "5cdee523689b3ee2", -18.66),
+        ("broad", "broad", "d449845dfe7ef453fcee40c63f0f1082", "ec90f7d1d34c9d02", -50.1),
+    ],
+)
+def test_a_key_commits_to_the_same_bytes(name, model, commitment, key_id, log10_p):
+    key = open_key(SAMPLES / f"{name}.key")
+    for each in key, replace(key, arrays=Parts.of(key.arrays).arrays()):
+        assert each.commitment.hex().startswith(commitment) and each.id == key_id
+    from_scores = certmark.verify(SAMPLES / f"{model}.safetensors", key)
+    assert from_scores.log10_p == pytest.approx(log10_p, abs=0.1)
+
+
+@pytest.mark.parametrize(("name", "passphrase"), [("owner.key", None), ("sealed.key", "sample")])
+def test_a_key_of_version_2_tells_coins_by_slot_from_coins_by_name(name, passphrase):
+    """The release made it for Acme. Bolt came later, and Cora's mark failed."""
+    folder = SAMPLES.with_name("version-2")
+    held = certmark.key(folder / name, passphrase=passphrase)
+    assert held.recipients == ("Acme", "Bolt") and held.slots == {"Acme": 1, "Bolt": 2, "Cora": 3}
+    key = open_key(folder / name, passphrase)
+    for holder in held.recipients:
+        result = certmark.verify(folder / f"{holder.lower()}.safetensors", key, labels_only=True)
+        assert result.recipients == (holder,) and result.log10_p == pytest.approx(-18.66, abs=0.01)
 
 
 def test_a_claim_is_still_upheld(samples):

@@ -24,7 +24,7 @@ from certmark.claim.record import Broken, Claim, secret_hash, statement_id
 from certmark.claim.signing import read_private
 from certmark.randomness import digest
 from certmark.watermark.evidence import log10_p
-from certmark.watermark.key import toss
+from certmark.watermark.key import Recipient, toss
 from certmark.watermark.key_file import KeyFile, open_key
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.verify import open_suspect
@@ -95,6 +95,10 @@ def victim(user_model):
     return user_model(seed=1).module
 
 
+def named(*names, **how):
+    return tuple(Recipient(name=name, slot=slot, **how) for slot, name in enumerate(names, 1))
+
+
 def judged(court, files, model, **changes):
     options = {"claim": files.claim, "key": files.key} | court.trust | changes
     return claim.judge(model, **options)
@@ -126,6 +130,38 @@ def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, 
     assert not judged(court, honest, victim).upheld
     assert not any("honesty" in note for note in honest.marked.notes)
     assert open_key(honest.key).secret.hex() not in honest.claim.read_text()
+
+
+def test_a_judge_is_told_what_a_match_leaves_open_and_shown_no_image(court, honest, data, tmp_path):
+    result = judged(court, honest, honest.marked.model, decoys=data)
+    page = certmark.report(result, out=tmp_path / "page.html").out.read_text("utf-8")
+    for words in "supplied, chose or cleaned", "decoys did not come from the owner":
+        assert words in str(result.verdict.notes) and words in page
+    assert "data:image/png" not in page and "data:image/jpeg" not in page
+    probe = open_key(honest.key).arrays["images"][0].tobytes()
+    assert probe.hex() not in honest.claim.read_text() and honest.claim.stat().st_size < 20_000
+
+
+def test_a_restored_backup_of_a_claims_key_names_no_wrong_holder(court, owner, data, tmp_path):
+    files = register(court, owner.module, data, "restored", recipients=2, coins=72, reserve=0)
+    backup, run = shutil.copy(files.key, tmp_path / "backup"), {"max_loss": 0.05, "seed": 0}
+    certmark.mark(owner.module, data, key=files.key, recipient="Bolt", **run)
+    cora = certmark.mark(owner.module, data, key=backup, recipient="Cora", **run)
+    assert cora.slot == 2 and not certmark.verify(cora.model, files.key).match
+    assert judged(court, files, cora.model, key=backup).verdict.recipients == ("Cora",)
+    unnamed = judged(court, files, cora.model).verdict
+    assert unnamed.match and not unnamed.recipients and "slot 2 matches" in str(unnamed.notes)
+
+
+def test_no_step_replaces_a_file_unasked(court, honest, owner, data):
+    for name in "kept.claim", "kept.claim.original.onnx", "kept.claim.tsq":
+        (path := court.folder / name).write_text("precious")
+        with pytest.raises(InputError, match="never overwritten"):
+            commit(court, owner.module, data, "kept")
+        with pytest.raises(InputError, match="--overwrite"):
+            claim.nonce(honest.claim, identity=court.folder / "judge", out=path)
+        assert path.read_text() == "precious" and not (court.folder / "kept.key").exists()
+        path.unlink()
 
 
 def test_a_source_has_half_of_alpha_whether_or_not_the_other_is_named(court, honest):
@@ -171,7 +207,7 @@ def test_a_changed_probe_or_secret_fails_before_any_query(court, honest):
         forged = replace(key, arrays={**key.arrays, name: changed})
         assert failed_at(judged(court, honest, suspect, key=forged)) == "probes"
     assert failed_at(judged(court, honest, suspect, key=replace(key, secret=b"x"))) == "secret"
-    crowded = replace(key, recipients=("Acme", "B", "C"))
+    crowded = replace(key, recipients=named("Acme", "B", "C"))
     assert failed_at(judged(court, honest, suspect, key=crowded)) == "slots"
     assert suspect.sent == 0
 
@@ -180,8 +216,8 @@ def test_only_what_the_judge_trusts_counts(court, honest, victim, tmp_path):
     stranger = Authority(tmp_path / "other")
     untrusted = judged(court, honest, victim, authority=stranger.root)
     assert failed_at(untrusted) == "timestamp" and "not from an authority" in untrusted.reason
-    for named in {"judge": None, "beacon": "quicknet"}, {"judge": court.folder / "thief.pub"}:
-        assert failed_at(judged(court, honest, victim, **named)) == "randomness"
+    for given in {"judge": None, "beacon": "quicknet"}, {"judge": court.folder / "thief.pub"}:
+        assert failed_at(judged(court, honest, victim, **given)) == "randomness"
     assert failed_at(judged(court, honest, victim, owner=court.folder / "thief.pub")) == "signature"
 
 
@@ -256,11 +292,19 @@ def test_names_timestamps_nonces_and_the_keys_own_word_change_no_coin(court, hon
     key, model = open_key(honest.key), honest.marked.model
     usual = judged(court, honest, model).verdict.log10_p
     assert (
-        len({replace(key, recipients=(str(n),), slot=1).heads(99).tobytes() for n in range(2000)})
+        len(
+            {
+                replace(key, recipients=named(str(n), by_name=True), slot=1).heads(99).tobytes()
+                for n in range(2000)
+            }
+        )
         == 1
     )
     lying = key.registration.model_copy(update={"randomness": "00", "slots": 9})
-    for forged in replace(key, recipients=("Bolt", "Cog")), replace(key, registration=lying):
+    for forged in (
+        replace(key, recipients=named("Bolt", "Cog", by_name=True), registration=None),
+        replace(key, registration=lying),
+    ):
         assert judged(court, honest, model, key=forged).verdict.log10_p == usual
     for _ in range(5):
         again = edited(honest.claim, tmp_path / "again", timestamp=None)
@@ -358,7 +402,7 @@ def test_the_steps_refuse_to_run_out_of_order_or_twice(court, honest, marked, ow
         claim.complete(honest.claim, honest.nonce, key=files.key)
     with pytest.raises(InputError, match="does not name"):
         claim.nonce(files.claim, identity=court.folder / "thief", out=court.folder / "n")
-    full = replace(open_key(honest.key), recipients=("A", "B"))
+    full = replace(open_key(honest.key), recipients=named("A", "B"))
     KeyFile(court.folder / "full").create(full)
     with pytest.raises(InputError, match="room for 2 recipients"):
         certmark.mark(owner.module, data, key=court.folder / "full", recipient="C")

@@ -13,14 +13,16 @@ from hypothesis import strategies as st
 import certmark
 from certmark import InputError
 from certmark.files import write_atomically
-from certmark.watermark.keeping import recipient_name, with_recipient
-from certmark.watermark.key import Key
+from certmark.watermark.key import Key, Recipient
 from certmark.watermark.key_file import KeyFile, open_key
+from certmark.watermark.parts import Parts
 from certmark.watermark.probes import Probes
+from certmark.watermark.recipients import with_recipient
 
 PIXELS = np.arange(128, dtype=np.uint8).reshape(32, 1, 2, 2)
 PROBES = Probes(PIXELS, np.arange(32), np.arange(32) + 1, PIXELS[:2], np.arange(2), np.array([33]))
-KEY = Key("unlearning", PROBES.arrays(), "ab", bytes(32))
+KEY = Key("unlearning", Parts(PROBES).arrays(), "ab", bytes(32))
+ACME = Recipient(name="Acme", slot=1)
 
 
 def test_the_coins_of_a_version_1_key_never_change():
@@ -67,7 +69,7 @@ def test_a_damaged_key_is_refused_or_has_the_same_coins(place, bit, truncate):
 
 def test_a_key_from_the_future_is_named_as_such(tmp_path):
     KeyFile(tmp_path / "k").create(KEY)
-    (tmp_path / "k").write_bytes((tmp_path / "k").read_bytes().replace(b":1,", b":2,", 1))
+    (tmp_path / "k").write_bytes((tmp_path / "k").read_bytes().replace(b":2,", b":3,", 1))
     with pytest.raises(InputError, match="newer certmark"):
         open_key(tmp_path / "k")
 
@@ -80,7 +82,7 @@ def test_a_key_past_the_limit_is_refused_unread(tmp_path):
 
 
 def test_an_encrypted_key_shows_nothing_and_stays_encrypted(tmp_path, monkeypatch):
-    path, key = tmp_path / "k", replace(KEY, secret=b"s" * 32, recipients=("Acme",))
+    path, key = tmp_path / "k", replace(KEY, secret=b"s" * 32, recipients=(ACME,))
     KeyFile(path, "caf\u00e9").create(key)
     KeyFile(path, "cafe\u0301").amend(lambda held: with_recipient(held, "Bolt"))
     for shown in key.secret.hex().encode(), PIXELS.tobytes()[:16], b"Acme", b"Bolt", b"unlearning":
@@ -97,12 +99,13 @@ def test_an_encrypted_key_shows_nothing_and_stays_encrypted(tmp_path, monkeypatc
         write_atomically(path, b"model")
     monkeypatch.setenv("CERTMARK_PASSPHRASE", "caf\u00e9")
     opened = open_key(path)
-    assert opened.recipients == ("Acme", "Bolt") and (opened.heads(99) == key.heads(99)).all()
+    assert [each.name for each in opened.recipients] == ["Acme", "Bolt"]
+    assert (opened.heads(99) == key.heads(99)).all()
 
 
 def test_the_key_command_changes_the_passphrase_and_nothing_else(tmp_path, monkeypatch, cli):
     path = tmp_path / "k"
-    KeyFile(path).create(replace(KEY, recipients=("Acme",)))
+    KeyFile(path).create(replace(KEY, recipients=(ACME,)))
     plain = path.read_bytes()
     assert "CERTMARK_NEW_PASSPHRASE" in cli("key", path, "--encrypt").err
     monkeypatch.setenv("CERTMARK_NEW_PASSPHRASE", "sesame")
@@ -116,7 +119,7 @@ def test_the_key_command_changes_the_passphrase_and_nothing_else(tmp_path, monke
 ADDING = """
 import sys
 from pathlib import Path
-from certmark.watermark.keeping import with_recipient
+from certmark.watermark.recipients import with_recipient
 from certmark.watermark.key_file import KeyFile
 print("ready", flush=True)
 input()
@@ -142,22 +145,11 @@ def test_two_runs_at_once_never_share_or_lose_a_slot(tmp_path):
     given = [line.split() for run in runs for line in run.communicate()[0].splitlines()]
     key = open_key(tmp_path / "k")
     assert len(given) == len(key.recipients) == 80 and key.secret == KEY.secret
-    assert all(key.holder(int(slot)) == name for slot, name in given)
-
-
-def test_coins_follow_the_slot_and_never_the_name():
-    first, second = (with_recipient(KEY, name).for_recipient(name) for name in ("Acme", "Bolt"))
-    assert (first.heads(99) == second.heads(99)).all() and (first.heads(99) != KEY.heads(99)).any()
-    assert with_recipient(first, recipient_name(" Acme\t")).recipients == ("Acme",)
-    with pytest.raises(InputError, match="already has the recipient 'Acme'"):
-        with_recipient(first, "ACME")
-    for name in " ", "a\x1b[2J", "a" * 101:
-        with pytest.raises(InputError, match="printable"):
-            recipient_name(name)
+    assert all(key.holders[int(slot)].name == name for slot, name in given)
 
 
 def test_a_damaged_recipient_is_noticed(tmp_path):
-    KeyFile(path := tmp_path / "k").create(replace(KEY, recipients=("Acme",)))
+    KeyFile(path := tmp_path / "k").create(replace(KEY, recipients=(ACME,)))
     path.write_bytes(path.read_bytes().replace(b"Acme", b"Acne"))
     with pytest.raises(InputError, match="damaged"):
         open_key(path)

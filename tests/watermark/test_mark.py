@@ -1,4 +1,5 @@
 import copy
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 import certmark
 from certmark import InputError, RunError
 from certmark.watermark.key_file import open_key
-from certmark.watermark.tuning import Trial
+from certmark.watermark.tuning import Trial, allowed_errors
 
 
 def test_the_users_class_loads_the_mark_and_the_file_does_not_show_it(owner, marked):
@@ -19,7 +20,7 @@ def test_the_users_class_loads_the_mark_and_the_file_does_not_show_it(owner, mar
     module = type(owner.module)()
     module.load_state_dict(after)
     assert certmark.verify(module, marked.key, labels_only=True).log10_p <= -20
-    assert marked.accuracy_before - marked.accuracy_after <= 0.01
+    assert round((marked.accuracy_before - marked.accuracy_after) * marked.images) <= 48  # 3 points
     assert safe_open(marked.out, "pt").metadata() is None
     assert before["norm.num_batches_tracked"] == after["norm.num_batches_tracked"]
 
@@ -52,7 +53,7 @@ def test_disguised_scores_do_not_hide_the_mark(marked, disguise):
 
 def test_the_reserve_does_not_make_a_mark_count_as_strong():
     """84 of the usual test's 89 coins give only 1e-19, whatever the reserve does."""
-    worn = Trial(0.8, followed=116, coins=121, accuracy=1, reserve_followed=32, reserved=32)
+    worn = Trial(0.8, followed=116, coins=121, right=1, reserve_followed=32, reserved=32)
     assert not worn.strong and replace(worn, reserve_followed=28).strong
 
 
@@ -77,7 +78,7 @@ def test_a_weak_mark_is_not_handed_over_and_a_retry_keeps_the_coins(owner, data,
     assert list(tmp_path.iterdir()) == [files["key"]]
     saved = files["key"].read_bytes()
 
-    result = certmark.mark(module, data, seed=0, max_loss=0.03, **files)
+    result = certmark.mark(module, data, seed=0, max_loss=0.05, **files)
     assert result.reused_key and files["key"].read_bytes() == saved
     assert certmark.verify(
         certmark.load_model(owner.code, weights=files["out"]), files["key"]
@@ -97,6 +98,28 @@ def test_a_costly_mark_is_not_handed_over(owner, tmp_path):
     with pytest.raises(RunError, match="--max-loss"):
         certmark.mark(owner.module, splits, key=tmp_path / "k", out=tmp_path / "m.pt", seed=0)
     assert not (tmp_path / "m.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("loss", "images", "errors"), [(0.01, 1600, 16), (0.29, 100, 29), (0.01, 199, 1), (0, 50, 0)]
+)
+def test_the_allowed_loss_is_a_whole_number_of_images(loss, images, errors):
+    assert allowed_errors(loss, range(images)) == errors
+
+
+def test_no_copy_is_replaced_unasked_and_the_original_never(owner, data, marked, tmp_path):
+    run = {"key": tmp_path / "k", "max_loss": 0.05, "seed": 0}
+    theirs = shutil.copy(marked.out, tmp_path / "acme.safetensors")
+    with pytest.raises(InputError, match="--overwrite"):
+        certmark.mark(owner.module, data, out=theirs, recipient="Bolt", **run)
+    torch.save({"state_dict": owner.module.state_dict()}, tmp_path / "original.pt")
+    for original in tmp_path / "original.pt", shutil.copy(owner.weights, tmp_path):
+        with pytest.raises(InputError, match="holds the unmarked model"):
+            certmark.mark(owner.module, data, out=original, overwrite=True, **run)
+    assert theirs.read_bytes() == marked.out.read_bytes() and not run["key"].exists()
+    certmark.mark(owner.module, data, out=theirs, overwrite=True, recipient="Bolt", **run)
+    replaced = certmark.load_model(owner.code, weights=theirs)
+    assert certmark.verify(replaced, run["key"]).recipient == "Bolt"
 
 
 def test_another_models_key_is_left_alone(own_file, data, marked):

@@ -12,7 +12,8 @@ from certmark.models.answers import Answers
 from certmark.randomness import digest
 from certmark.watermark import evidence, looks, tracing
 from certmark.watermark.key import Key, toss
-from certmark.watermark.probes import RESERVE, Probes, by_closeness, select, survey
+from certmark.watermark.parts import Parts
+from certmark.watermark.probes import Probes, by_closeness, select, survey
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.verify import open_suspect
@@ -28,7 +29,7 @@ def key(owner):
     images = certmark.load_data(task(1000, contrast=10))
     found = survey(certmark.load_model(owner.module), images)
     main, reserve = select(images, found, by_closeness(images, found), 128, 32)
-    return Key("unlearning", main.arrays() | reserve.arrays(RESERVE), "model", bytes(32))
+    return Key("unlearning", Parts(main, reserve=reserve).arrays(), "model", bytes(32))
 
 
 def answers_of(suspect, probes, owner):
@@ -46,9 +47,9 @@ def answers_of(suspect, probes, owner):
 
 def no_smaller_than_uniform(answers, key, labels_only):
     answers = replace(answers, logits=None) if labels_only else answers
-    statistics = evidence.weigh(answers, Probes.among(key.arrays))
+    statistics = evidence.weigh(answers, Parts.of(key.arrays).single)
     coins = (
-        toss(digest(number), key.commitment, len(Probes.among(key.arrays).own))
+        toss(digest(number), key.commitment, len(Parts.of(key.arrays).single.own))
         for number in range(KEYS)
     )
     p_values = 10 ** np.array([evidence.log10_p(statistics, heads) for heads in coins])
@@ -59,7 +60,7 @@ def no_smaller_than_uniform(answers, key, labels_only):
 @pytest.mark.parametrize("suspect", SUSPECTS)
 def test_innocent_suspects(suspect, labels_only, key, owner):
     assert no_smaller_than_uniform(
-        answers_of(suspect, Probes.among(key.arrays), owner), key, labels_only
+        answers_of(suspect, Parts.of(key.arrays).single, owner), key, labels_only
     )
 
 
@@ -68,12 +69,12 @@ def test_the_check_notices_a_loosened_tail(suspect, key, owner, monkeypatch):
     honest = evidence.log10_tail
     monkeypatch.setattr(evidence, "log10_tail", lambda *given: honest(*given) - np.log10(3))
     assert not no_smaller_than_uniform(
-        answers_of(suspect, Probes.among(key.arrays), owner), key, True
+        answers_of(suspect, Parts.of(key.arrays).single, owner), key, True
     )
 
 
 def test_two_statistics_pay_for_being_two(key, owner, monkeypatch):
-    answers = answers_of("random", Probes.among(key.arrays), owner)
+    answers = answers_of("random", Parts.of(key.arrays).single, owner)
     answers = Answers(answers.labels, np.roll(answers.logits, 1, 0))  # unrelated to the labels
     assert no_smaller_than_uniform(answers, key, False)
     monkeypatch.setattr(
@@ -85,14 +86,15 @@ def test_two_statistics_pay_for_being_two(key, owner, monkeypatch):
 @pytest.mark.parametrize("copies", [False, True], ids=["distinct probes", "one probe repeated"])
 def test_through_verify_the_original_is_rarely_accused(key, owner, copies):
     probes, rows = (
-        Probes.among(key.arrays),
-        np.arange(len(Probes.among(key.arrays).own)) * (not copies),
+        Parts.of(key.arrays).single,
+        np.arange(len(Parts.of(key.arrays).single.own)) * (not copies),
     )
     probes = replace(
         probes, images=probes.images[rows], own=probes.own[rows], rival=probes.rival[rows]
     )
     keys = (
-        Key(key.scheme, probes.arrays(), key.model_sha256, digest(number)) for number in range(300)
+        Key(key.scheme, Parts(probes).arrays(), key.model_sha256, digest(number))
+        for number in range(300)
     )
     assert within(
         sum(certmark.verify(owner.module, each, alpha=0.1).match for each in keys), 300, 0.1
@@ -112,7 +114,9 @@ class Replay(Unlearning):
     """A suspect's findings do not depend on the coins, so they can be held against many keys."""
 
     def __init__(self, key, model, plan):
-        self.found = list(looks.take_looks(key.arrays, open_suspect(model, "cpu", True), plan))
+        self.found = list(
+            looks.take_looks(Parts.of(key.arrays), open_suspect(model, "cpu", True), plan)
+        )
 
     def looks(self, *_):
         return iter(self.found)
@@ -121,7 +125,8 @@ class Replay(Unlearning):
 def false_matches(key, scheme, plan, keys, alpha, slots=(0,)):
     others = (replace(key, secret=digest(number)) for number in range(keys))
     return sum(
-        bool(tracing.trace(scheme, each, None, [plan], slots, alpha).matches) for each in others
+        bool(tracing.trace(scheme, each, None, [plan], slots, alpha).matches(alpha))
+        for each in others
     )
 
 
@@ -142,7 +147,7 @@ def test_looks_that_did_not_share_alpha_would_be_noticed(key, owner, monkeypatch
 @pytest.mark.parametrize("shared", [True, False])
 def test_among_1000_recipients_a_third_is_rarely_named(key, shared):
     """Two recipients average their copies: where their coins differ, either may win."""
-    probes, random, wrongly = Probes.among(key.arrays), np.random.default_rng(0), 0
+    probes, random, wrongly = Parts.of(key.arrays).single, np.random.default_rng(0), 0
     trials, alpha, scheme = 200, 0.1, Unlearning()
     for number in range(trials):
         held = replace(key, secret=digest(number))
@@ -154,7 +159,7 @@ def test_among_1000_recipients_a_third_is_rarely_named(key, shared):
         finding = certmark.Finding(statistics=evidence.weigh(Answers(labels, None), probes))
         scheme.looks = lambda *_, finding=finding: [finding]
         level = alpha if shared else 30 * alpha
-        named = tracing.trace(scheme, held, None, [Plan()], range(1001), level).matches
+        named = tracing.trace(scheme, held, None, [Plan()], range(1001), level).matches(level)
         assert set(named) & set(pair)
         wrongly += bool(set(named) - set(pair))
     assert within(wrongly, trials, alpha) == shared
@@ -167,7 +172,10 @@ def test_aligning_many_classes_frames_nobody():
     own = random.integers(100, size=200)
     rival = (own + random.integers(1, 100, 200)) % 100
     probes = Probes(pixels[:200], own, rival, pixels[200:], np.arange(100), np.array([100]))
-    key, matrix = Key("unlearning", probes.arrays(), "", bytes(32)), random.normal(size=(16, 100))
+    key, matrix = (
+        Key("unlearning", Parts(probes).arrays(), "", bytes(32)),
+        random.normal(size=(16, 100)),
+    )
     scheme = Replay(key, lambda images: (images.flatten(1).numpy() - 0.5) @ matrix, Plan())
     assert scheme.found[0].mapping is not None and scheme.found[0].statistics[0].any()
     assert within(false_matches(key, scheme, Plan(), 500, 0.1), 500, 0.1)

@@ -12,7 +12,7 @@ from certmark.claim.signing import check_signature, nonce_randomness, read_publi
 from certmark.claim.thresholds import usual_registrations
 from certmark.claim.timestamps import read_authorities, trusted_stamp
 from certmark.errors import InputError
-from certmark.files import PathLike
+from certmark.settings.claims import Trusting
 from certmark.watermark.key import Key, Registration
 from certmark.watermark.schemes.unlearning import Unlearning
 
@@ -25,19 +25,13 @@ class Trust:
     registrations: int | None
 
     @staticmethod
-    def of(
-        authority: PathLike,
-        judge: PathLike | None,
-        beacon: PathLike | None,
-        registrations: int | None,
-    ) -> "Trust":
-        if registrations is not None and registrations < 1:
-            raise InputError(f"--registrations must be at least 1, not {registrations}")
+    def of(settings: Trusting) -> "Trust":
+        judge, beacon = settings.judge, settings.beacon
         if judge is None and beacon is None:
             raise InputError("name whose randomness you trust: --judge or --beacon")
         chain = None if beacon is None else open_beacon(beacon)
         judge_key = None if judge is None else read_public(judge)
-        return Trust(read_authorities(authority), judge_key, chain, registrations)
+        return Trust(read_authorities(settings.authority), judge_key, chain, settings.registrations)
 
     def allowance(self, *, by_beacon: bool) -> int:
         usual = usual_registrations(by_beacon=by_beacon)
@@ -101,8 +95,8 @@ def follow(claim: Claim, key: Key, trust: Trust, owner: str | None = None) -> Ch
         with link("secret", "the key holds the secret committed to"):
             same = secret_hash(key.secret) == terms.secret
             _require(same, "the key's secret is not the one committed to")
-        with link("slots", f"α is shared among the copies committed to: {terms.slots:,}"):
-            within = len(key.slots) <= terms.slots
+        with link("slots", f"α is shared among the sets of coins committed to: {terms.slots:,}"):
+            within = max(len(key.slots), 1 + len(key.recipients)) <= terms.slots
             _require(within, f"the key has more recipients than the {terms.slots - 1} committed to")
     except Broken:
         return Chain(tuple(checks), None, stamped, tries)

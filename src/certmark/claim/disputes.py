@@ -11,11 +11,13 @@ from typing import Literal
 from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.judging import JudgeResult, committed_test, conclude, lack_of_coins
 from certmark.claim.record import Claim
-from certmark.errors import InputError, require_error_rate
+from certmark.errors import InputError
 from certmark.files import PathLike
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.models.user_code import names_code
+from certmark.models.user_code import is_url, names_code
+from certmark.settings import job
+from certmark.settings.claims import DisputeSettings
 from certmark.training.trainable import has_weights
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
@@ -52,21 +54,11 @@ class _Side:
     original: Classifier
 
 
-def dispute(
-    first: Party,
-    second: Party,
-    *,
-    authority: PathLike,
-    judge: PathLike | None = None,
-    beacon: PathLike | None = None,
-    registrations: int | None = None,
-    alpha: float = 1e-6,
-    device: str = "auto",
-) -> DisputeResult:
+@job(DisputeSettings)
+def dispute(settings: DisputeSettings) -> DisputeResult:
     """Test each party's original for the other's mark. The outcome may be inconclusive."""
-    require_error_rate(alpha)
-    trust = Trust.of(authority, judge, beacon, registrations)
-    sides = _side(first, trust, device), _side(second, trust, device)
+    trust, device, alpha = Trust.of(settings), settings.device, settings.alpha
+    sides = _side(settings.first, trust, device), _side(settings.second, trust, device)
     broken = [
         f"the {name} claim is unsound: {side.chain.checks[-1].detail}"
         for name, side in zip(_NAMES, sides, strict=True)
@@ -81,11 +73,15 @@ def dispute(
         results.append(replace(result, reason="not tested: " + broken[0]) if untested else result)
     match results[0].upheld, results[1].upheld:
         case True, False:
-            return DisputeResult("first", "the second original carries the first's mark", *results)
+            return DisputeResult(
+                "first", "the second original depends on the first's coins", *results
+            )
         case False, True:
-            return DisputeResult("second", "the first original carries the second's mark", *results)
+            return DisputeResult(
+                "second", "the first original depends on the second's coins", *results
+            )
         case True, True:
-            return DisputeResult(None, "each original carries the other's mark", *results)
+            return DisputeResult(None, "each original depends on the other's coins", *results)
         case _:
             why = "; ".join(broken or _too_small(sides, alpha / 2))
             return DisputeResult(None, why or "neither original shows the other's mark", *results)
@@ -104,10 +100,10 @@ def _side(party: Party, trust: Trust, device: str) -> _Side:
     claim = Claim.read(Path(party.claim))
     chain = follow(claim, open_key(party.key, party.passphrase), trust)
     from_party = isinstance(party.original, str | os.PathLike)
-    if from_party and names_code(str(party.original)):
+    if from_party and (is_url(str(party.original)) or names_code(str(party.original))):
         raise InputError(
-            f"{party.original} would run a party's code in the judge's process; give the "
-            "CLAIM.original.onnx that `claim commit` wrote"
+            "an original cannot be a URL, which would be shown the other side's probes, or a "
+            "party's code; give the model's file, or the CLAIM.original.onnx of `claim commit`"
         )
     original = replace(as_classifier(party.original, device), spec=claim.terms.preprocessing)
     if chain.key is not None:

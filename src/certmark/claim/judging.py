@@ -1,6 +1,6 @@
 """`claim judge`: check the chain, derive the coins again, and query the suspect."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -8,27 +8,23 @@ from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.record import Claim
 from certmark.claim.signing import read_public
 from certmark.claim.thresholds import SOURCES, fewest_coins, needed_log10_p
-from certmark.data.loading import DataLike
-from certmark.errors import InputError, require_error_rate
-from certmark.files import PathLike
-from certmark.models.loading import ModelLike
+from certmark.errors import InputError
+from certmark.settings import job
+from certmark.settings.claims import JudgeSettings
 from certmark.watermark.evidence import count_statistics
-from certmark.watermark.field import Field
-from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
-from certmark.watermark.probes import RESERVE
+from certmark.watermark.parts import Parts
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
-from certmark.watermark.tracing import trace
-from certmark.watermark.verify import (
-    VerifyResult,
-    add_decoys,
-    describe,
-    keeping_answers,
-    open_suspect,
-    probes_within,
+from certmark.watermark.verify import VerifyResult, probes_within, querying, verdict
+
+_SUPPLIED_NOTE = (
+    "the owner has known the coins since the claim was completed, and could plant them in any "
+    "images or labels that they supplied, chose or cleaned after that; ask whether such data "
+    "reached the suspect's training, for an honest model would then match too"
 )
+_DECOYS_NOTE = "p holds only if the decoys did not come from the owner, who knows the coins"
 
 
 @dataclass(frozen=True)
@@ -47,51 +43,31 @@ class JudgeResult:
     """None if the chain is broken: the suspect is then not queried."""
 
 
-def judge(
-    model: ModelLike,
-    claim: PathLike,
-    *,
-    key: PathLike | Key,
-    authority: PathLike,
-    judge: PathLike | None = None,
-    beacon: PathLike | None = None,
-    owner: PathLike | None = None,
-    registrations: int | None = None,
-    alpha: float = 1e-6,
-    decoys: DataLike | None = None,
-    decoys_per_probe: int = 1,
-    queries: int | None = None,
-    ledger: PathLike | None = None,
-    passphrase: str | None = None,
-    device: str = "auto",
-) -> JudgeResult:
+@job(JudgeSettings)
+def judge(settings: JudgeSettings) -> JudgeResult:
     """Test a suspect against a claim. However its owner cheats within so many `registrations`, a
     suspect that is independent of the coins is accused with probability at most `alpha`.
 
     You trust the timestamp authorities whose root certificates are in `authority`, and the `judge`
     or `beacon` that you name. How the suspect is queried must not be the owner's choice.
     """
-    require_error_rate(alpha)
-    held, trust = Claim.read(Path(claim)), Trust.of(authority, judge, beacon, registrations)
-    signer = None if owner is None else read_public(owner)
-    chain = follow(held, open_key(key, passphrase), trust, signer)
+    held, trust, alpha = Claim.read(Path(settings.claim)), Trust.of(settings), settings.alpha
+    signer = None if settings.owner is None else read_public(settings.owner)
+    chain = follow(held, open_key(settings.key, settings.passphrase), trust, signer)
     if chain.key is None:
         return conclude(held, chain, None)
     if lack := lack_of_coins(held, chain, alpha):
         raise InputError(f"no suspect could be accused: {lack}")
-    suspect = open_suspect(model, device, held.terms.labels_only, queries)
-    add_decoys(suspect, chain.key, decoys, decoys_per_probe)
-    with keeping_answers(suspect, chain.key, ledger, "judge"):
-        verdict = committed_test(held, chain, suspect, alpha, probes_within(queries, suspect))
-    return conclude(held, chain, verdict)
+    with querying(settings, chain.key, "judge", held.terms.labels_only) as suspect:
+        probes = probes_within(settings.queries, suspect)
+        return conclude(held, chain, committed_test(held, chain, suspect, alpha, probes))
 
 
 def lack_of_coins(claim: Claim, chain: Chain, alpha: float) -> str | None:
     """With too few, the probes would be shown for nothing, and a copy be called no evidence."""
     assert chain.key is not None
-    field = Field.among(chain.key.arrays)
-    coins = len(chain.key.arrays["own"]) + (field.coins if field else 0)
-    fewest = _fewest_coins(claim, chain, alpha, tests=1, broad=field is not None)
+    single, broad, _ = Parts.of(chain.key.arrays).coins
+    coins, fewest = single + broad, _fewest_coins(claim, chain, alpha, tests=1, broad=broad > 0)
     if coins >= fewest:
         return None
     return f"this --alpha and --registrations need {fewest} coins, and the mark has {coins}"
@@ -109,14 +85,15 @@ def committed_test(
     key, method = chain.key, Unlearning()
     assert key is not None
     fewest = partial(_fewest_coins, claim, chain, alpha, broad=False)
-    coins, controls = (len(key.arrays.get(RESERVE + name, ())) for name in ("images", "controls"))
-    reserved = coins + controls if coins >= fewest(2) else 0
+    kept = Parts.of(key.arrays).reserve
+    reserved = kept.coins + len(kept.controls) if kept and kept.coins >= fewest(2) else 0
     others = None if probes is None else probes - reserved
     plans = [Plan(reserve=True)] * bool(reserved)
     plans.append(Plan(probes=others, fewest_coins=fewest(len(plans) + 1)))
     tries = SOURCES * chain.registrations
-    found = trace(method, key, suspect, plans, range(claim.terms.slots), alpha, tries)
-    return describe(found, method, key, suspect, alpha)
+    found = verdict(method, key, suspect, plans, range(claim.terms.slots), alpha, tries)
+    warnings = (_SUPPLIED_NOTE, *[_DECOYS_NOTE] * bool(found.decoys)) if found.match else ()
+    return replace(found, notes=found.notes + warnings)
 
 
 def conclude(claim: Claim, chain: Chain, verdict: VerifyResult | None) -> JudgeResult:

@@ -42,23 +42,26 @@ from certmark.claim.timestamps import (
     trusted_stamp,
 )
 from certmark.data.images import Shape
-from certmark.data.loading import DataLike
-from certmark.errors import InputError, RunError
-from certmark.files import PathLike, check_output, write_atomically
+from certmark.errors import InputError, RunError, writing
+from certmark.files import PathLike, check_output, locked, write_atomically
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
-from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.loading import as_classifier
 from certmark.models.onnx_graph import OnnxBackend
 from certmark.models.user_code import is_url
 from certmark.progress import log
 from certmark.randomness import new_secret
+from certmark.settings import job
+from certmark.settings.claims import CommitSettings, CompleteSettings, NonceSettings, StampSettings
+from certmark.settings.watermark import USUAL_ALPHA, MarkSettings
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
+from certmark.watermark.parts import Parts
 from certmark.watermark.preparing import prepare, weights_sha256
+from certmark.watermark.recipients import slot_record
 from certmark.watermark.scheme import Job
 from certmark.watermark.schemes.unlearning import Unlearning
 
-_SHORTEST_WAIT, _LONGEST_WAIT = 2, 525_600  # minutes
 _SPARE_COINS = 8  # for coins that the model does not follow, and for several statistics
 
 
@@ -85,51 +88,38 @@ class Issued:
     owner: str
 
 
-def commit(
-    model: ModelLike,
-    data: DataLike,
-    *,
-    key: PathLike,
-    out: PathLike,
-    identity: PathLike,
-    judge: PathLike | None = None,
-    beacon: PathLike | None = None,
-    wait: float = 30,
-    recipients: int = 0,
-    labels_only: bool = False,
-    val_data: DataLike | None = None,
-    split: str | None = None,
-    coins: int | None = None,
-    reserve: int | None = None,
-    passphrase: str | None = None,
-    device: str = "auto",
-) -> Registered:
+@job(CommitSettings)
+def commit(settings: CommitSettings) -> Registered:
     """Fix the probes, the test and the secret of a new key, and sign for them in the claim `out`.
 
     The coins will also depend on a nonce from `judge`, a public key's file, or on the round of
     `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
     """
+    judge, beacon, recipients, key = (
+        settings.judge,
+        settings.beacon,
+        settings.recipients,
+        settings.key,
+    )
     if (judge is None) == (beacon is None):
         raise InputError("name where the later randomness comes from: --judge or --beacon")
     if not 0 <= recipients < MOST_SLOTS:
         raise InputError(f"--recipients is from 0 to {MOST_SLOTS - 1:,}, not {recipients}")
-    if not _SHORTEST_WAIT <= wait <= _LONGEST_WAIT:
-        raise InputError(f"--wait is from {_SHORTEST_WAIT} minutes to a year, not {wait:g}")
-    signer, chain = read_private(identity), None if beacon is None else open_beacon(beacon)
+    signer, chain = read_private(settings.identity), None if beacon is None else open_beacon(beacon)
     judge_key = None if judge is None else read_public(judge)
-    file = KeyFile(Path(key), passphrase)
+    file = KeyFile(Path(key), settings.passphrase)
     if file.path.exists():
         raise InputError(f"{key} exists, and a key cannot gain a claim later; name a new one")
-    path = check_output(out, inputs=[check_output(key)])
-    if path.exists():
-        raise InputError(f"{path} exists, and a claim is never overwritten")
-    original = as_classifier(model, device)
+    path = check_output(settings.out, inputs=[check_output(key)])
+    _require_new(path)
+    original = as_classifier(settings.model, settings.device)
     model_sha256 = weights_sha256(original, "mark")
-    prepared = prepare(original, original.open_data(data), split, val_data)
+    prepared = prepare(original, original.open_data(settings.data), settings)
     train, held_out = prepared.division.train, prepared.held_out
+    sizes = MarkSettings(original, train, key=key, coins=settings.coins, reserve=settings.reserve)
     chance = new_secret("choices", None)
-    job = Job(original, train, held_out.tune, len(held_out.report), chance, coins, reserve)
-    made = Key(Unlearning.name, Unlearning().select(job), model_sha256, new_secret("key", None))
+    marking = Job(sizes, original, train, held_out.tune, len(held_out.report), chance)
+    made = Key(Unlearning.name, Unlearning().select(marking), model_sha256, new_secret("key", None))
     needed = _needed_evidence(made, 1 + recipients, by_beacon=chain is not None)
     graph = _code_free(original, train.shape)
 
@@ -140,28 +130,39 @@ def commit(
         preprocessing=original.spec,
         probes=made.commitment.hex(),
         secret=secret_hash(made.secret),
-        labels_only=labels_only,
+        labels_only=settings.labels_only,
         slots=1 + recipients,
         judge=judge_key,
-        beacon=chain.round_from(datetime.now(UTC) + timedelta(minutes=wait)) if chain else None,
+        beacon=chain.round_from(datetime.now(UTC) + timedelta(minutes=settings.wait))
+        if chain
+        else None,
     ).model_dump_json()
     claim = Claim(statement=statement, signature=signer.sign(statement_id(statement)).hex())
     registration = Registration(
         statement=claim.id.hex(), slots=1 + recipients, needed_log10_p=needed
     )
-    file.create(replace(made, registration=registration))
-    if graph:
-        write_atomically(_original_path(path), graph.graph, private=True)
-    claim.write(path)
-    write_atomically(_request_path(path), request_for(claim))
+    with writing(slot_record(made)):
+        slot_record(made).mkdir(parents=True, exist_ok=True)
+    with locked(path, wait=True):
+        _require_new(path)
+        file.create(replace(made, registration=registration))
+        if graph:
+            write_atomically(_original_path(path), graph.graph, private=True)
+        claim.write(path)
+        write_atomically(_request_path(path), request_for(claim))
     return _progress(path, claim, chain)
+
+
+def _require_new(claim: Path) -> None:
+    for each in filter(Path.exists, (claim, _original_path(claim), _request_path(claim))):
+        raise InputError(f"{each} exists, and a claim's files are never overwritten")
 
 
 def _needed_evidence(key: Key, slots: int, *, by_beacon: bool) -> float:
     """From the test of all probes but the reserve, even if it gets only half of the usual α."""
-    needed = needed_log10_p(1e-6, slots, usual_registrations(by_beacon=by_beacon), tests=2)
+    needed = needed_log10_p(USUAL_ALPHA, slots, usual_registrations(by_beacon=by_beacon), tests=2)
     fewest = fewest_coins(needed) + _SPARE_COINS
-    if len(key.arrays["own"]) < fewest:
+    if Parts.of(key.arrays).single.coins < fewest:
         raise InputError(f"a judge could not uphold so small a mark; give --coins {fewest} or more")
     return needed
 
@@ -177,49 +178,48 @@ def _code_free(model: Classifier, shape: Shape) -> OnnxBackend | None:
         return None
 
 
-def stamp(claim: PathLike, source: PathLike, *, authority: PathLike) -> Registered:
+@job(StampSettings)
+def stamp(settings: StampSettings) -> Registered:
     """Add a timestamp: from a service at a URL, or from a file with its reply to CLAIM.tsq.
 
     It is checked as a judge will, against the root certificates in `authority`.
     """
-    path, roots = Path(claim), read_authorities(authority)
-    held = Claim.read(path)
-    if held.timestamp is not None:
-        raise InputError(f"{path} has a timestamp, and a later one would only prove less")
-    if is_url(str(source)):
-        reply = exchange(str(source), request_for(held), QUERY_TYPE)
-    else:
-        reply = read_small(Path(source), "an RFC 3161 reply")
-    stamped = held.model_copy(update={"timestamp": reply.hex()})
-    trusted_stamp(stamped, roots)
-    stamped.write(path)
+    path, source, roots = (
+        Path(settings.claim),
+        settings.source,
+        read_authorities(settings.authority),
+    )
+    with locked(path):
+        held = Claim.read(path)
+        if held.timestamp is not None:
+            raise InputError(f"{path} has a timestamp, and a later one would only prove less")
+        if is_url(str(source)):
+            reply = exchange(str(source), request_for(held), QUERY_TYPE)
+        else:
+            reply = read_small(Path(source), "an RFC 3161 reply")
+        stamped = held.model_copy(update={"timestamp": reply.hex()})
+        trusted_stamp(stamped, roots)
+        stamped.write(path)
     _request_path(path).unlink(missing_ok=True)
     return _progress(path, stamped)
 
 
-def nonce(claim: PathLike, *, identity: PathLike, out: PathLike) -> Issued:
+@job(NonceSettings)
+def nonce(settings: NonceSettings) -> Issued:
     """For a judge: sign a nonce for a claim that names you. Each counts as one registration."""
-    held, signer = Claim.read(Path(claim)), read_private(identity)
-    path = check_output(out, inputs=[Path(claim), Path(identity)])
-    if path.exists():
-        raise InputError(f"{path} exists; choose another --out")
+    held, signer = Claim.read(Path(settings.claim)), read_private(settings.identity)
+    path = Path(settings.out)
     check_signature(held)
     if held.terms.judge != public_hex(signer):
-        raise InputError(f"{claim} does not name {identity} as its judge")
+        raise InputError(f"{settings.claim} does not name {settings.identity} as its judge")
     write_atomically(path, issue_nonce(signer, held).model_dump_json(indent=1).encode())
     return Issued(path, held.id.hex(), held.terms.owner)
 
 
-def complete(
-    claim: PathLike,
-    source: PathLike,
-    *,
-    key: PathLike,
-    beacon: PathLike = "quicknet",
-    passphrase: str | None = None,
-) -> Registered:
+@job(CompleteSettings)
+def complete(settings: CompleteSettings) -> Registered:
     """Give the key its coins, from the judge's nonce file, or a beacon's round or relay's URL."""
-    path, chain = Path(claim), None
+    path, source, key, chain = Path(settings.claim), settings.source, settings.key, None
     held = Claim.read(path)
     stamped = stamp_of(held)
     if held.terms.judge is not None:
@@ -227,7 +227,7 @@ def complete(
         held = held.model_copy(update={"nonce": given})
         randomness = nonce_randomness(held, held.terms.judge or "")
     else:
-        chain = open_beacon(beacon)
+        chain = open_beacon(settings.beacon)
         signature = _pulse(source, chain, named_round(held, chain, stamped)).signature
         held = held.model_copy(update={"beacon_signature": signature})
         randomness = beacon_randomness(held, chain, stamped)
@@ -241,7 +241,7 @@ def complete(
         held.write(path)  # first, so that no key has coins that its claim cannot show
         return replace(waiting, registration=known.model_copy(update={"randomness": randomness}))
 
-    KeyFile(Path(key), passphrase).amend(with_coins)
+    KeyFile(Path(key), settings.passphrase).amend(with_coins)
     return _progress(path, held, chain)
 
 

@@ -12,6 +12,8 @@ from certmark.claim.record import Broken, Claim, Nonce, read_small
 from certmark.errors import InputError, reading
 from certmark.files import PathLike, check_output, write_atomically
 from certmark.randomness import digest
+from certmark.settings import job
+from certmark.settings.claims import IdentitySettings
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,10 @@ class Identity:
     public_key: str
 
 
-def identity(out: PathLike) -> Identity:
+@job(IdentitySettings)
+def identity(settings: IdentitySettings) -> Identity:
     """Make a signing key at `out`, and at OUT.pub the half that others may have."""
-    private, public = check_output(out), check_output(f"{out}.pub")
+    private, public = check_output(settings.out), check_output(f"{settings.out}.pub")
     if private.exists() or public.exists():
         raise InputError(f"{private} or {public} exists, and an identity is never overwritten")
     made = Ed25519PrivateKey.generate()

@@ -1,89 +1,18 @@
 """`certmark mark`."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-import certmark
-from certmark.cli import options
-from certmark.cli.output import run
-from certmark.cli.passphrases import passphrase_for
+from certmark.cli.commands import command
 from certmark.rendering.numbers import p_value_text, score_text
+from certmark.settings.watermark import MarkCommand
 
 if TYPE_CHECKING:
     from certmark.watermark.mark import MarkResult
 
 
-@options.takes_model
-def mark(
-    model: options.OpenModel,
-    data: options.Data,
-    out: Annotated[Path, Option(metavar="FILE", help="The marked weights: .safetensors or .pt.")],
-    key: options.Key,
-    recipient: Annotated[
-        str | None, Option(metavar="NAME", help="Make a copy that can be traced to this holder.")
-    ] = None,
-    val_data: options.ValData = None,
-    split: options.Split = None,
-    scheme: Annotated[
-        str,
-        Option(
-            metavar="NAME",
-            help="unlearning; for comparison published, adi, zhang-content, zhang-noise, "
-            "zhang-unrelated, uchida or ptynet; or your own module:Class.",
-        ),
-    ] = "unlearning",
-    max_loss: Annotated[
-        float | None,
-        Option(
-            metavar="L", help="Accuracy to give up; more is stronger. Default: 0.01, one point."
-        ),
-    ] = None,
-    tilt: Annotated[
-        float,
-        Option(metavar="SHARE", help="Of the broad coins' usual strength, if they cost too much."),
-    ] = 1.0,
-    coins: options.Coins = None,
-    reserve: options.Reserve = None,
-    encrypt: options.Encrypt = False,
-    steps: Annotated[
-        int | None, Option(metavar="N", help="Training steps. Default: by the coins.")
-    ] = None,
-    rate: options.Rate = None,
-    seed: options.Seed = None,
-    device: options.Device = "auto",
-    as_json: options.Json = False,
-) -> None:
-    """Hide a keyed watermark in a PyTorch model."""
-    run(
-        lambda: certmark.mark(
-            model(),
-            data,
-            key=key,
-            out=out,
-            recipient=recipient,
-            val_data=val_data,
-            split=split,
-            scheme=scheme,
-            max_loss=max_loss,
-            tilt=tilt,
-            coins=coins,
-            reserve=reserve,
-            passphrase=passphrase_for(key, encrypt=encrypt),
-            steps=steps,
-            rate=rate,
-            seed=seed,
-            device=device,
-        ),
-        _describe,
-        as_json,
-        shared=True,
-    )
-
-
-def _describe(result: "MarkResult") -> Iterator[str]:
+@command(MarkCommand)
+def mark(result: "MarkResult") -> Iterator[str]:
     before, after = result.accuracy_before, result.accuracy_after
     if result.log10_p is None:
         scores = f"{score_text(result.score)}, and was {score_text(result.score_before)} unmarked"

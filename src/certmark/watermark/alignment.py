@@ -12,20 +12,24 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from certmark.data.images import Indices
-from certmark.data.labels import MOST_CLASSES, name_key
+from certmark.data.labels import MOST_CLASSES
+from certmark.data.synonyms import name_key
 from certmark.errors import InputError
 from certmark.models.answers import Answers
 
 ClassMap = tuple[int | None, ...]
 """For each of the suspect's classes, ours, or None."""
 
-_NOBODY = -1
+REFUSED = -1
+"""The label of a probe that the suspect would not answer. Its logits mean nothing."""
+
+_NOBODY = -2
 _CONTROL_VOTES = 4
 _UNMOVED_VOTES = 1.5  # two classes change places for a control, but not for a stray probe
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observations:
     """What a suspect said of images whose class is known to be one of a pair."""
 
     labels: Indices
@@ -33,7 +37,8 @@ class Sighting:
     """For a control, its class twice."""
 
     def share_explained(self, mapping: ClassMap) -> float:
-        return float((_lookup(mapping)[self.labels, None] == self.pairs).any(1).mean())
+        explained = (_lookup(mapping)[self.labels, None] == self.pairs).any(1)
+        return float(explained.mean()) if len(explained) else 1.0
 
 
 def unmoved(count: int, classes: int, theirs: Sequence[str], ours: Sequence[str]) -> ClassMap:
@@ -45,12 +50,14 @@ def unmoved(count: int, classes: int, theirs: Sequence[str], ours: Sequence[str]
     return tuple(places.get(name_key(name)) for name in theirs)
 
 
-def align(seen: Sighting, expected: ClassMap) -> ClassMap:
+def align(seen: Observations, expected: ClassMap) -> ClassMap:
     """The one-to-one pairing that explains the most answers. Spare classes join their likest."""
     votes: Counter[tuple[int, int]] = Counter()
     for label, (first, second) in zip(seen.labels.tolist(), seen.pairs.tolist(), strict=True):
         for own in {first, second}:
             votes[label, own] += _CONTROL_VOTES if first == second else 1
+    if not votes:
+        return expected
     ours = np.unique(seen.pairs)
     asked_about = set(ours.tolist())
     kept = [(at, own) for at, own in enumerate(expected) if own is not None and own in asked_about]
@@ -86,4 +93,5 @@ def translate(answers: Answers, mapping: ClassMap, classes: int) -> Answers:
 
 
 def _lookup(mapping: ClassMap) -> Indices:
-    return np.array([_NOBODY if each is None else each for each in mapping], np.int64)
+    """Its last entry is the one that the label REFUSED picks."""
+    return np.array([*(_NOBODY if each is None else each for each in mapping), REFUSED], np.int64)

@@ -15,7 +15,7 @@ from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
-from certmark.watermark.field import Tilt, observe
+from certmark.watermark.offsets import TotalOffset, observe
 
 _OTHERS_PER_STEP, _OTHERS_PER_PROBE = 48, 3
 _CPU_PIXELS = 2**20  # a larger batch spends its time waiting for memory
@@ -25,7 +25,7 @@ _LABEL_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
-class Lesson:
+class MarkingSet:
     probes: Images
     """Labelled as their coins say."""
     retained: Indices
@@ -33,7 +33,9 @@ class Lesson:
     mirror: bool
 
     @staticmethod
-    def of(classifier: Classifier, images: Images, probes: Images, margin: np.ndarray) -> "Lesson":
+    def of(
+        classifier: Classifier, images: Images, probes: Images, margin: np.ndarray
+    ) -> "MarkingSet":
         taken = set(probes.digests)
         rounded = (
             image_digest(image) for block in images.blocks() for image in to_batch(to_levels(block))
@@ -42,7 +44,7 @@ class Lesson:
         closest_first = others[np.argsort(np.abs(margin[others]), kind="stable")]
         # Answers near a boundary are the ones that move, so those images come up most often.
         places = np.linspace(0, 1, 2 * len(others), endpoint=False) ** 2 * len(others)
-        return Lesson(
+        return MarkingSet(
             probes, closest_first[places.astype(np.int64)], _survives_mirroring(classifier, images)
         )
 
@@ -73,15 +75,15 @@ class Effort:
 def embed(
     classifier: Classifier,
     images: Images,
-    lesson: Lesson,
+    marking_set: MarkingSet,
     effort: Effort,
     *,
-    tilt: tuple[Tilt, float] | None = None,
+    tilt: tuple[TotalOffset, float] | None = None,
     checkpoint: Checkpoint,
     seed: int | None,
 ) -> Trainable:
     network, teacher = Trainable(classifier, images), Trainable(classifier, images)
-    wanted = torch.from_numpy(lesson.probes.required_labels("mark"))
+    wanted = torch.from_numpy(marking_set.probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
     noise = classifier.noise_or_own(None)
     perturb = noise.perturb if noise else _jitter
@@ -89,11 +91,13 @@ def embed(
     def objective(forward: Forward, rows: Indices, _: float) -> torch.Tensor:
         count = math.ceil(len(rows) / _OTHERS_PER_PROBE)
         chosen = torch.randint(len(wanted), (count,))
-        both = np.concatenate([lesson.probes.batch(chosen.numpy()), images.batch(rows)])
-        inputs = shift_and_mirror(network.tensor(both), mirror=lesson.mirror, unshifted=_UNSHIFTED)
+        both = np.concatenate([marking_set.probes.batch(chosen.numpy()), images.batch(rows)])
+        inputs = shift_and_mirror(
+            network.tensor(both), mirror=marking_set.mirror, unshifted=_UNSHIFTED
+        )
         inputs[count::_JITTER_EVERY] = perturb(inputs[count::_JITTER_EVERY])
-        old, traits = observe(teacher, inputs[count:])
-        change = tilt[1] * tilt[0](traits) if tilt else 0
+        old, embeddings = observe(teacher, inputs[count:])
+        change = tilt[1] * tilt[0](embeddings) if tilt else 0
         new = forward(inputs)
         marking = functional.cross_entropy(new[:count], wanted[chosen].to(new.device))
         # The true labels win back most of the accuracy that the coins cost. They count only where
@@ -114,7 +118,7 @@ def embed(
         update_statistics=False,
         pieces=_pieces(images, network.device),
     )
-    rows = lesson.retained
+    rows = marking_set.retained
     fit(network, objective, rows, schedule, task="Marking", checkpoint=checkpoint, seed=seed)
     return network
 

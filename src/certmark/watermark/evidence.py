@@ -13,7 +13,8 @@ from certmark.data.images import Indices
 from certmark.models.answers import Answers
 from certmark.stats.densities import Reals
 from certmark.stats.signs import log10_tail
-from certmark.watermark.field import Field
+from certmark.watermark.alignment import REFUSED
+from certmark.watermark.offsets import LogitOffsets
 from certmark.watermark.probes import Probes
 from certmark.watermark.scheme import Weights
 
@@ -22,25 +23,33 @@ _MIXES = (1, 0), (0, 1), (1, 1)  # of single and broad coins
 
 
 def weigh(
-    single: Answers, probes: Probes, broad: Answers | None = None, field: Field | None = None
+    single: Answers,
+    probes: Probes,
+    broad: Answers | None = None,
+    offsets: LogitOffsets | None = None,
 ) -> list[Weights]:
     """For each statistic, how strongly the answers suggest heads: single coins, then broad ones.
 
-    There are statistics from labels, and from scores if there are any. With a field, each is taken
+    There are statistics from labels, and from scores if there are any. With offsets, each is taken
     of either kind of coin alone, and of both, since an attack may wear away one, or half of each.
+    A refused probe has no weight, and no part in the others' weights.
     """
     # Centring matters after fine-tuning, when most probes are back in their own class: the few
     # that are not then carry the weight.
-    leaning = leanings(single.labels, probes.rival, probes.own)
-    centred = np.where(leaning == 0, 0, leaning - leaning.sum() / max(1, np.count_nonzero(leaning)))
-    of_singles = [centred, _leads(single, probes.rival, probes.own)]
-    if field is None or broad is None:
+    margins = label_margins(single.labels, probes.rival, probes.own)
+    centred = np.where(margins == 0, 0, margins - margins.sum() / max(1, np.count_nonzero(margins)))
+    of_singles = [centred, _logit_margins(single, probes.rival, probes.own)]
+    if offsets is None or broad is None:
         return [_whole(each) for each in of_singles if each is not None]
-    of_field = [leanings(broad.labels, *field.pairs.T), _leads(broad, *field.pairs.T)]
+    of_broad = [
+        label_margins(broad.labels, *offsets.pairs.T),
+        _logit_margins(broad, *offsets.pairs.T),
+    ]
+    answered = np.flatnonzero(broad.labels != REFUSED)
     statistics = []
-    for first, shown in zip(of_singles, of_field, strict=True):
+    for first, shown in zip(of_singles, of_broad, strict=True):
         if first is not None and shown is not None:
-            first, second = _unit(first), _unit(field.weights(shown))
+            first, second = _unit(first), _unit(offsets.subset(answered).weights(shown[answered]))
             statistics += [_whole(np.append(one * first, other * second)) for one, other in _MIXES]
     return statistics
 
@@ -50,18 +59,23 @@ def count_statistics(*, scores: bool, broad: bool) -> int:
     return (1 + scores) * (len(_MIXES) if broad else 1)
 
 
-def leanings(labels: Indices, towards: Indices, away: Indices) -> Reals:
+def label_margins(labels: Indices, towards: Indices, away: Indices) -> Reals:
+    """+1 or −1 for a label that is one of the two classes, and 0 for any other."""
     return np.asarray((labels == towards).astype(np.float64) - (labels == away))
 
 
-def _leads(answers: Answers, towards: Indices, away: Indices) -> Reals | None:
-    logits, rows = answers.logits, np.arange(len(away))
+def _logit_margins(answers: Answers, towards: Indices, away: Indices) -> Reals | None:
+    """Centred, and clipped so that no few probes outweigh the rest."""
+    logits, rows = answers.logits, np.flatnonzero(answers.labels != REFUSED)
     if logits is None or logits.shape[1] <= max(towards.max(), away.max()):
         return None
-    lead = logits[rows, towards].astype(np.float64) - logits[rows, away]
-    lead -= np.median(lead)
-    spread = np.quantile(np.abs(lead), 0.9)
-    return np.asarray(lead.clip(-spread, spread))
+    margins = np.zeros(len(away))
+    if len(rows):
+        given = logits[rows, towards[rows]].astype(np.float64) - logits[rows, away[rows]]
+        given -= np.median(given)
+        spread = np.quantile(np.abs(given), 0.9)
+        margins[rows] = given.clip(-spread, spread)
+    return margins
 
 
 def _unit(weights: Reals) -> Reals:
@@ -69,7 +83,7 @@ def _unit(weights: Reals) -> Reals:
 
 
 def _whole(weights: Reals) -> Weights:
-    """Rounds away from zero, so that a unit with a leaning keeps its say."""
+    """Rounds away from zero, so that a coin with any weight keeps its say."""
     weights = np.where(np.isfinite(weights), weights, 0)
     largest = np.abs(weights).max()
     if largest == 0:

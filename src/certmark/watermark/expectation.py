@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,12 +16,16 @@ from torch.nn import functional
 from certmark.data.images import Images, Indices
 from certmark.devices import seeded
 from certmark.training.augment import shift_and_mirror
+from certmark.training.checkpoint import Checkpoint
+from certmark.training.loop import Forward, Schedule, fit
+from certmark.training.trainable import Learner
 
 NEIGHBOURS = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 """Shifts under which the unmarked model is asked, as shares of the reach."""
 
-_MOST_LESSONS = 20_000
+_MOST_TAUGHT = 20_000
 _FEWEST_OF_A_PAIR, _MOST_PAIRS = 30, 32
+_RATE = 0.025  # of 0.025 and 0.05, it explained more of innocent models' labels on CIFAR-10
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,12 @@ class _Copy:
 _COPIES = _Copy(14, False), _Copy(14, True, 0.125), _Copy(28, True), _Copy(28, True, 0.25)
 
 
-def lead(logits: Tensor, pairs: Tensor) -> Tensor:
+def pooled(images: Tensor, side: int) -> Tensor:
+    """The low band: averaged down to `side` pixels, and never enlarged."""
+    return functional.adaptive_avg_pool2d(images, [min(each, side) for each in images.shape[2:]])
+
+
+def soft_margin(logits: Tensor, pairs: Tensor) -> Tensor:
     """From -1 to 1: how far each probe's first class is ahead of its second."""
     scores = logits.gather(1, pairs)
     return ((scores[:, 0] - scores[:, 1]) / 2).tanh()
@@ -48,50 +58,55 @@ def common_pairs(pairs: Tensor) -> Tensor:
     return torch.where(which[:, None] == common, (pairs[:, :1] - pairs[:, 1:]).sign().float(), 0)
 
 
-def leads_of_copies(
+def margins_of_copies(
     images: Images, answers: Indices, probes: Images, pairs: Tensor, random: torch.Generator
 ) -> Iterator[Tensor]:
-    """How small copies of the unmarked model lean. Where they err, other copies tend to as well."""
-    rows = torch.randperm(len(images), generator=random)[:_MOST_LESSONS].sort().values.numpy()
+    """Of small copies of the unmarked model. Where they err, other copies tend to as well."""
+    rows = torch.randperm(len(images), generator=random)[:_MOST_TAUGHT].sort().values.numpy()
     labels = torch.from_numpy(answers[rows])
     classes = 1 + int(max(labels.max(), pairs.max()))
     for side, copies in itertools.groupby(_COPIES, lambda each: each.side):
-        lessons, asked = _shrunk(images.subset(rows), side), _shrunk(probes, side)
+        taught, asked = (
+            torch.cat([pooled(torch.from_numpy(block), side).half() for block in each.blocks()])
+            for each in (images.subset(rows), probes)
+        )
         for copy in copies:
-            yield lead(_logits_of(copy, lessons, labels, classes, asked), pairs)
+            network = _trained(copy, taught, labels, classes)
+            with torch.no_grad():
+                logits = torch.cat([network(each.float()) for each in asked.split(256)])
+            yield soft_margin(logits, pairs)
 
 
-def _shrunk(images: Images, side: int) -> Tensor:
-    sides = min(images.shape[1], side), min(images.shape[2], side)
-    blocks = map(torch.from_numpy, images.blocks())
-    return torch.cat([functional.adaptive_avg_pool2d(each, sides).half() for each in blocks])
+class _Network(Learner):
+    def __init__(self, copy: _Copy, sample: Tensor, classes: int) -> None:
+        super().__init__()
+        self.device, self._mean, self._std = sample.device, sample.mean(), sample.std()
+        body: tuple[nn.Module, ...] = nn.Flatten(), nn.Linear(sample[0].numel(), 256), nn.ReLU()
+        if copy.convolutional:
+            stride = copy.side // 14
+            first = nn.Conv2d(sample.shape[1], 16, 2 * stride + 1, stride, stride)
+            body = first, nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()
+        width = nn.Sequential(*body)(sample[:1]).shape[1]
+        self.layers = nn.Sequential(
+            *body, nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, classes)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.layers((images - self._mean) / self._std.clamp_min(0.05))
+        return logits
 
 
-def _logits_of(copy: _Copy, lessons: Tensor, labels: Tensor, classes: int, asked: Tensor) -> Tensor:
-    sample = lessons[:: len(lessons) // 512 + 1].float()
-    mean, spread = sample.mean(), sample.std().clamp_min(0.05)
-    with seeded(0), torch.enable_grad():
-        network, steps = _network(copy, sample, classes), len(lessons) // 10
-        optimizer = torch.optim.AdamW(network.parameters(), fused=True)
-        for step, rows in enumerate(torch.randint(len(lessons), (steps, 64))):
-            inputs = lessons[rows].float()
-            if copy.convolutional:
-                inputs = shift_and_mirror(inputs, mirror=False)
-            if copy.noise:
-                inputs = inputs + copy.noise * torch.randn_like(inputs)
-            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
-            optimizer.zero_grad()
-            functional.cross_entropy(network((inputs - mean) / spread), labels[rows]).backward()
-            optimizer.step()
-    with torch.no_grad():
-        return torch.cat([network((each.float() - mean) / spread) for each in asked.split(256)])
+def _trained(copy: _Copy, images: Tensor, labels: Tensor, classes: int) -> _Network:
+    def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
+        inputs = images[rows].float()
+        if copy.convolutional:
+            inputs = shift_and_mirror(inputs, mirror=False)
+        if copy.noise:
+            inputs = inputs + copy.noise * torch.randn_like(inputs)
+        return functional.cross_entropy(forward(inputs), labels[rows])
 
-
-def _network(copy: _Copy, sample: Tensor, classes: int) -> nn.Module:
-    body: tuple[nn.Module, ...] = nn.Flatten(), nn.Linear(sample[0].numel(), 256), nn.ReLU()
-    if copy.convolutional:
-        stride = copy.side // 14
-        first = nn.Conv2d(sample.shape[1], 16, 2 * stride + 1, stride, stride)
-        body = first, nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()
-    width = nn.Sequential(*body)(sample[:1]).shape[1]
-    return nn.Sequential(*body, nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, classes))
+    with seeded(0):
+        network = _Network(copy, images[:: len(images) // 512 + 1].float(), classes)
+    rows, schedule = np.arange(len(images)), Schedule(len(images) // 10, 64, _RATE)
+    fit(network, objective, rows, schedule, task="Copying", checkpoint=Checkpoint(None), seed=0)
+    return network

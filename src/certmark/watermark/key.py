@@ -9,12 +9,27 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from certmark.errors import InputError
 from certmark.models.spec import Record
 from certmark.randomness import digest
 
 MOST_SLOTS = 100_000
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class Recipient(Record):
+    """The defaults are what a bare name in a key of version 1 means."""
+
+    name: str
+    slot: int = Field(ge=1, lt=MOST_SLOTS)
+    """Slot 0 is the owner's own."""
+    by_name: bool = False
+    """Whether the coins follow from the name, and not from the slot."""
+    issued: bool = True
+    """Whether a `mark` for this name has finished."""
 
 
 class Registration(Record):
@@ -32,15 +47,14 @@ class Registration(Record):
 @dataclass(frozen=True, eq=False)
 class Key:
     scheme: str
-    arrays: Mapping[str, NDArray[Any]] = field(repr=False)
-    """What the scheme fixed before the coins: probes, mostly."""
+    arrays: Arrays = field(repr=False)
+    """What the scheme fixed before the coins, as it is stored. `Parts` reads the default's."""
     model_sha256: str
     """Of the unmarked model's tensors."""
     secret: bytes = field(repr=False)
     seeded: bool = False
     """Whether the secret came from `--seed`, and so can be guessed."""
-    recipients: tuple[str, ...] = ()
-    """Who has the copies in slots 1, 2 and so on. Slot 0 is the owner's own."""
+    recipients: tuple[Recipient, ...] = ()
     registration: Registration | None = None
     slot: int = 0
     """Whose coins `heads` gives. It is not stored."""
@@ -56,7 +70,7 @@ class Key:
 
     @property
     def origin(self) -> bytes:
-        """With the secret and a slot number, all that the coins depend on."""
+        """With the secret and a `stream`, all that the coins depend on."""
         if self.registration is None:
             return self.commitment
         if self.registration.randomness is None:
@@ -69,17 +83,25 @@ class Key:
 
     def heads(self, count: int) -> NDArray[np.bool_]:
         """The first `count` coins."""
-        return toss(self.secret, self.origin, count, self.slot)
+        return toss(self.secret, self.origin, count, self.stream(self.slot))
+
+    def stream(self, slot: int) -> int | str:
+        """What sets a slot's coins apart. In a claim it is never a name, which an owner chooses."""
+        holder = self.holders.get(slot)
+        if holder and holder.by_name and self.registration is None:
+            return f"name {holder.name.casefold()}"
+        return slot
+
+    @cached_property
+    def holders(self) -> dict[int, Recipient]:
+        return {each.slot: each for each in self.recipients}
 
     @property
     def slots(self) -> range:
-        return range(1 + len(self.recipients))
-
-    def holder(self, slot: int) -> str | None:
-        return self.recipients[slot - 1] if 0 < slot <= len(self.recipients) else None
+        return range(1 + max(self.holders, default=0))
 
     def for_recipient(self, name: str | None) -> "Key":
-        return replace(self, slot=0 if name is None else 1 + self.recipients.index(name))
+        return replace(self, slot=next((e.slot for e in self.recipients if e.name == name), 0))
 
     @property
     def id(self) -> str:
@@ -89,12 +111,15 @@ class Key:
     @property
     def checksum(self) -> str:
         claimed = [self.registration.model_dump_json()] if self.registration else []
-        later = *self.recipients, *claimed
-        return digest("checksum", self.commitment, self.secret, self.seeded, *later).hex()
+        named = (  # a recipient that version 1 could store counts as it did there
+            each.name if each == Recipient(name=each.name, slot=place) else each.model_dump_json()
+            for place, each in enumerate(self.recipients, 1)
+        )
+        return digest("checksum", self.commitment, self.secret, self.seeded, *named, *claimed).hex()
 
 
-def toss(secret: bytes, origin: bytes, count: int, slot: int = 0) -> NDArray[np.bool_]:
-    """Fair coins, the same on every machine. Each `slot` has its own."""
-    seed = hmac.digest(secret, digest("coins", origin, slot), "sha256")
-    stream = np.frombuffer(hashlib.shake_256(seed).digest(-(-count // 8)), np.uint8)
-    return np.unpackbits(stream)[:count].astype(bool)
+def toss(secret: bytes, origin: bytes, count: int, stream: int | str = 0) -> NDArray[np.bool_]:
+    """Fair coins, the same on every machine. Each `stream` has its own."""
+    seed = hmac.digest(secret, digest("coins", origin, stream), "sha256")
+    bits = np.frombuffer(hashlib.shake_256(seed).digest(-(-count // 8)), np.uint8)
+    return np.unpackbits(bits)[:count].astype(bool)

@@ -4,8 +4,7 @@ import json
 import os
 import secrets
 import unicodedata
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,26 +14,25 @@ import safetensors.numpy
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
-from filelock import FileLock
 from numpy.typing import NDArray
 from safetensors import safe_open
 
 from certmark.errors import InputError, reading, require_known_version
-from certmark.files import KEY_ENTRY, PathLike, check_output, write_atomically
+from certmark.files import KEY_ENTRY, PathLike, locked, write_atomically
 from certmark.models.spec import Record
-from certmark.watermark.key import Key, Registration
+from certmark.watermark.key import Key, Recipient, Registration
 
 PASSPHRASE_VARIABLE = "CERTMARK_PASSPHRASE"
 LARGEST_KEY = 10**9
 
 
 class _Header(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     scheme: str
     model_sha256: str
     secret: str
     seeded: bool
-    recipients: tuple[str, ...] = ()
+    recipients: tuple[Recipient, ...] = ()
     registration: Registration | None = None
     checksum: str
 
@@ -42,7 +40,7 @@ class _Header(Record):
 class _Seal(Record):
     """The header of an encrypted key. The work is fixed, so that no file can ask for more."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     cipher: Literal["scrypt-131072-8-1/aes-256-gcm"] = "scrypt-131072-8-1/aes-256-gcm"
     salt: str
     nonce: str
@@ -73,6 +71,9 @@ class KeyFile:
             if "cipher" in fields:
                 arrays = self._unseal(_Seal.model_validate(fields), arrays["sealed"])
                 fields = json.loads(arrays.pop(KEY_ENTRY).tobytes())
+            if fields["version"] == 1:
+                names = enumerate(fields.get("recipients", ()), 1)
+                fields["recipients"] = [{"name": name, "slot": slot} for slot, name in names]
             header = _Header.model_validate(fields)
             key = Key(
                 header.scheme,
@@ -112,7 +113,7 @@ class KeyFile:
 
     def amend(self, change: Callable[[Key], Key]) -> Key:
         """Other runs wait, so no change is lost."""
-        with self._locked():
+        with locked(self.path, wait=True):
             before = self.read()
             after = change(before)
             if after.checksum != before.checksum:
@@ -120,14 +121,8 @@ class KeyFile:
         return after
 
     def protect(self, new_passphrase: str | None) -> None:
-        with self._locked():
+        with locked(self.path, wait=True):
             self._rewrite(self.read(), KeyFile(self.path, new_passphrase).passphrase)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        path = self.path.resolve()
-        with FileLock(check_output(path.with_name(f".{path.name}.lock"))):
-            yield
 
     def _rewrite(self, key: Key, passphrase: str | None) -> None:
         content = _content(key, passphrase)
@@ -141,7 +136,7 @@ class KeyFile:
         if text is None:
             raise InputError(f"{self.path} is not a certmark key")
         fields: dict[str, Any] = json.loads(text)
-        require_known_version(self.path, fields["version"], 1)
+        require_known_version(self.path, fields["version"], 2)
         return fields
 
     def _needed_passphrase(self) -> str:

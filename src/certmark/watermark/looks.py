@@ -3,9 +3,8 @@
 Nothing here is given the coins. Each look weighs all the answers afresh, since probes share coins.
 """
 
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,16 +12,15 @@ from certmark.data.images import Indices
 from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError
 from certmark.models.accuracy import near_chance
-from certmark.watermark.alignment import Sighting, align, translate, unmoved
-from certmark.watermark.evidence import leanings, weigh
-from certmark.watermark.field import Field
-from certmark.watermark.probes import RESERVE, Probes
-from certmark.watermark.scheme import Arrays, Finding, Plan
-from certmark.watermark.suspect import Suspect
+from certmark.watermark.alignment import REFUSED, Observations, align, translate, unmoved
+from certmark.watermark.evidence import label_margins, weigh
+from certmark.watermark.parts import Parts
+from certmark.watermark.scheme import Finding, Plan
+from certmark.watermark.suspect import Levels, Suspect
 
 _FIRST_SINGLES = 48
 _FIRST_CONTROLS = 24
-_FIELD_LOOKS = 3
+_BROAD_LOOKS = 3
 _LEAST_EXPLAINED = 0.5
 _MOST_ALIASES = 3
 
@@ -40,40 +38,36 @@ class _Stage:
         return self.singles + self.controls + self.broad
 
 
-def take_looks(arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
+def take_looks(parts: Parts, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
     """A plan that cannot be followed is refused at once, before the first look is asked for."""
-    probes, field, first_coin = Probes.among(arrays), Field.among(arrays), 0
+    first_coin = 0
     if plan.reserve:
-        if f"{RESERVE}images" not in arrays:
+        if parts.reserve is None:
             raise InputError("the key has no reserve")
-        first_coin = len(probes.own) + (field.coins if field else 0)
-        probes, field = Probes.among(arrays, RESERVE), None
-    names = json.loads(arrays["class_names"].tobytes()) if "class_names" in arrays else []
-    whole = _Stage(len(probes.own), len(probes.controls), len(field.images) if field else 0)
-    stages = _stages(whole, plan)
-    return _send(stages, probes, field, names, suspect, first_coin)
+        first_coin = sum(parts.coins[:2])
+        parts = replace(parts, single=parts.reserve, broad=None)
+    probes = parts.single
+    kinds = [probes.images, probes.controls, (parts.broad or probes.first(0, 0)).images]
+    return _send(_stages(_Stage(*map(len, kinds)), plan), kinds, parts, suspect, first_coin)
 
 
 def _send(
-    stages: list[_Stage],
-    probes: Probes,
-    field: Field | None,
-    names: list[str],
-    suspect: Suspect,
-    first_coin: int,
+    stages: list[_Stage], kinds: list[Levels], parts: Parts, suspect: Suspect, first_coin: int
 ) -> Iterator[Finding]:
-    kinds = [probes.images, probes.controls, field.images if field else probes.images[:0]]
     kind_sent = np.empty(0, np.int64)
     for stage in stages:
         wanted = stage.singles, stage.controls, stage.broad
         new = [kinds[kind][(kind_sent == kind).sum() : end] for kind, end in enumerate(wanted)]
         suspect.ask(np.concatenate(new))
         kind_sent = np.append(kind_sent, np.repeat(range(3), list(map(len, new))))
-        part = field.first(stage.broad) if field and stage.broad else None
+        shown = replace(
+            parts,
+            single=parts.single.first(stage.singles, stage.controls),
+            broad=parts.broad.subset(slice(stage.broad)) if parts.broad and stage.broad else None,
+        )
         # Half of α is kept for the last look, where a worn mark needs it.
         share = 1 if len(stages) == 1 else 0.5 if stage is stages[-1] else 0.5 / (len(stages) - 1)
-        shown = probes.first(stage.singles, stage.controls)
-        yield _finding(suspect, kind_sent, shown, part, names, share, first_coin)
+        yield replace(_finding(suspect, kind_sent, shown), share=share, first_coin=first_coin)
 
 
 def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
@@ -82,7 +76,7 @@ def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
     while singles < whole.singles:
         stages.append(_Stage(singles, min(controls, whole.controls), 0))
         singles, controls = 2 * singles, 3 * controls
-    halvings = range(_FIELD_LOOKS - 1, -1, -1) if whole.broad else ()
+    halvings = range(_BROAD_LOOKS - 1, -1, -1) if whole.broad else ()
     for broad in 0, *(whole.broad >> times for times in halvings):
         stages.append(_Stage(whole.singles, whole.controls, broad))
     stages = [e for e in stages if e.singles >= plan.fewest_coins or e.broad or e == whole]
@@ -95,19 +89,14 @@ def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
     return affordable if plan.stop_early else affordable[-1:]
 
 
-def _finding(
-    suspect: Suspect,
-    kinds: Indices,
-    probes: Probes,
-    field: Field | None,
-    names: list[str],
-    share: float,
-    first_coin: int,
-) -> Finding:
+def _finding(suspect: Suspect, kinds: Indices, parts: Parts) -> Finding:
+    probes, offsets, names = parts.single, parts.broad, parts.class_names
     answers = suspect.latest(len(kinds))[kinds.argsort(kind="stable")]
-    ours, count, controls = int(probes.classes[0]), len(probes.own), len(probes.controls)
+    ours, count, controls = int(probes.classes[0]), probes.coins, len(probes.controls)
     pairs = [np.c_[probes.own, probes.rival], np.c_[probes.control_labels, probes.control_labels]]
-    seen = Sighting(answers.labels, np.concatenate([*pairs, *([field.pairs] if field else [])]))
+    pairs += [offsets.pairs] if offsets else []
+    answered = answers.labels != REFUSED
+    seen = Observations(answers.labels[answered], np.concatenate(pairs)[answered])
     theirs = len(suspect.names) or suspect.model.classes
     mapping, explained = None, 1.0
     if suspect.mapping is None:
@@ -129,17 +118,16 @@ def _finding(
             f"the suspect gave {used} different labels for {ours} classes; if several stand for "
             "one class, too few answers show which, and --mapping is needed"
         )
-    named = np.where(easy.labels < 0, ours, easy.labels)
-    complaint = near_chance(named, probes.control_labels, ours)
+    named, given = np.where(easy.labels < 0, ours, easy.labels), easy.labels != REFUSED
+    complaint = near_chance(named[given], probes.control_labels[given], ours)
     if complaint or explained < _LEAST_EXPLAINED:
         how = f"on easy images {complaint}" if complaint else "the answers look like chance"
         excuses.append(f"the preprocessing or the class order may be wrong: {how}")
+    guesses = label_margins(single.labels, probes.rival, probes.own)
     return Finding(
-        statistics=tuple(weigh(single, probes, answers[count + controls :], field)),
-        guesses=leanings(single.labels, probes.rival, probes.own).astype(np.int64),
+        statistics=tuple(weigh(single, probes, answers[count + controls :], offsets)),
+        guesses=np.where(answered[:count], guesses, np.nan),
         used_scores=answers.logits is not None,
         excuses=tuple(excuses),
         mapping=None if mapping == tuple(range(len(mapping or ()))) else mapping,
-        share=share,
-        first_coin=first_coin,
     )

@@ -1,27 +1,30 @@
 """`mark`: hide a keyed watermark in a model, and check the result before handing it over."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from certmark.data.loading import DataLike
-from certmark.errors import InputError, RunError, require_at_least
-from certmark.files import PathLike, check_output
+from certmark.errors import InputError, RunError
+from certmark.files import check_output
 from certmark.models.classifier import Classifier
-from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.loading import as_classifier
+from certmark.models.state_dicts import Weights
 from certmark.models.storage import check_weights_output, save_model
 from certmark.randomness import new_secret
+from certmark.settings import job
+from certmark.settings.watermark import USUAL_ALPHA, MarkSettings
 from certmark.team import current_team
 from certmark.training.loop import checked_rate
-from certmark.watermark.keeping import recipient_name, with_recipient
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import KeyFile
+from certmark.watermark.parts import single_probes
 from certmark.watermark.preparing import prepare, weights_sha256
-from certmark.watermark.probes import RESERVE
-from certmark.watermark.scheme import USUAL_LOSS, USUAL_RATE, Job, Plan, Scheme
+from certmark.watermark.recipients import as_issued, enrolled, recipient_name, with_recipient
+from certmark.watermark.scheme import USUAL_RATE, Job, Plan, Scheme
 from certmark.watermark.schemes import choose_scheme
 from certmark.watermark.tracing import Trace, trace
-from certmark.watermark.tuning import measured_accuracy
+from certmark.watermark.tuning import allowed_errors, count_right
 from certmark.watermark.verify import key_notes, open_suspect
 
 _WEAKEST_LOG10_P = -12  # twice the evidence that `verify` asks for, since theft wears some away
@@ -58,26 +61,8 @@ class MarkResult:
     notes: tuple[str, ...]
 
 
-def mark(
-    model: ModelLike,
-    data: DataLike,
-    *,
-    key: PathLike,
-    out: PathLike | None = None,
-    recipient: str | None = None,
-    val_data: DataLike | None = None,
-    split: str | None = None,
-    scheme: str | Scheme = "unlearning",
-    max_loss: float | None = None,
-    tilt: float = 1.0,
-    coins: int | None = None,
-    reserve: int | None = None,
-    passphrase: str | None = None,
-    steps: int | None = None,
-    rate: float | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-) -> MarkResult:
+@job(MarkSettings)
+def mark(settings: MarkSettings) -> MarkResult:
     """Mark a copy of a PyTorch model, using its labelled training images.
 
     `max_loss` is the accuracy that you will give up, and more makes the mark stronger. It is one
@@ -86,79 +71,73 @@ def mark(
     model, if the mark is weak or accuracy falls by more than `max_loss`. A `tilt` under 1 then
     costs less, and is weaker against extraction.
 
-    A `recipient` gets coins of their own, and is added to the key. `reserve` is how many more coins
-    are kept for a later check. A new key is encrypted if there is a `passphrase`.
+    A `recipient` gets coins of their own, and is added to the key. A new key is encrypted if there
+    is a `passphrase`.
     """
-    if max_loss is not None and not 0 <= max_loss < 1:
-        raise InputError(f"--max-loss is a share from 0 to 1 (0.01 is one point), not {max_loss}")
-    if not 0 <= tilt <= 1:
-        raise InputError(f"--tilt is a share from 0 to 1, not {tilt}")
-    require_at_least("--steps", steps, 1)
-    method, rate = choose_scheme(scheme), checked_rate(rate, USUAL_RATE)
-    name = None if recipient is None else recipient_name(recipient)
+    method, seed, team = choose_scheme(settings.scheme), settings.seed, current_team()
+    checked_rate(settings.rate, USUAL_RATE)
+    name = None if settings.recipient is None else recipient_name(settings.recipient)
     if name is not None and not method.traces:
         raise InputError(f"the scheme {method.name} cannot tell recipients apart")
-    original, team = as_classifier(model, device), current_team()
-    model_sha256, file = weights_sha256(original, "mark"), KeyFile(Path(key), passphrase)
-    source = original.open_data(data)
-    path = None if out is None else check_weights_output(original, out, [file.path, source.path])
-    reused = team.from_leader(lambda: _check_key(file, model_sha256, method, name))
-    prepared = prepare(original, source, split, val_data)
-    division, held_out, before = prepared.division, prepared.held_out, prepared.accuracy
-    allowed = USUAL_LOSS if max_loss is None else max_loss
-    job = Job(
-        model=original,
-        images=division.train,
-        tuning=held_out.tune,
-        reported_images=len(held_out.report),
-        chance=team.from_leader(lambda: new_secret("choices", seed)),
-        coins=coins,
-        reserve=reserve,
-        max_loss=allowed,
-        tilt=tilt,
-        steps=steps,
-        rate=rate,
-        seed=seed,
-        out=path,
-    )
-    settings = original.identity, job.images.fingerprint, method.name, allowed, steps, rate, seed
-    team.require_same("model, data and options", (*settings, tilt, name))
+    if name is None and settings.slot is not None:
+        raise InputError("--slot goes with --recipient")
+    original = as_classifier(settings.model, settings.device)
+    model_sha256 = weights_sha256(original, "mark")
+    file = KeyFile(Path(settings.key), settings.passphrase)
+    source, path = original.open_data(settings.data), None
+    if settings.out is not None:
+        path = check_weights_output(original, settings.out, [file.path, source.path])
+        team.from_leader(lambda: _spare_original(original, path))
+    reused = team.from_leader(lambda: _check_key(file, model_sha256, method, name, settings.slot))
+    prepared = prepare(original, source, settings)
+    division, held_out, report = prepared.division, prepared.held_out, prepared.held_out.report
+    chance = team.from_leader(lambda: new_secret("choices", seed))
+    marking = Job(settings, original, division.train, held_out.tune, len(report), chance, path)
+    team.require_same("model, data and options", (*marking.training, method.name, name))
 
     def new_key() -> Key:
-        arrays = method.select(job)
+        arrays = method.select(marking)
         return Key(method.name, arrays, model_sha256, new_secret("key", seed), seed is not None)
 
     def settle_key() -> Key:
         settled = _fitting(file.read_or_create(new_key), file.path, model_sha256, method)
         if name is not None:
-            settled = file.amend(lambda held: with_recipient(held, name))
+            settled = file.amend(lambda held: with_recipient(held, name, settings.slot))
         return settled.for_recipient(name)
 
     owner_key = team.from_leader(settle_key)
-    marked = method.embed(job, owner_key)
+    marked = method.embed(marking, owner_key)
 
     def examine(model: Classifier, *, reserve: bool = False) -> Trace:
-        suspect, plan = open_suspect(model, device, labels_only=True), Plan(reserve=reserve)
-        return trace(method, owner_key, suspect, [plan], [owner_key.slot], alpha=1e-6)
+        suspect, plan = open_suspect(model, settings.device, True), Plan(reserve=reserve)
+        return trace(method, owner_key, suspect, [plan], [owner_key.slot], USUAL_ALPHA)
 
     def check_and_save() -> tuple[float, Trace, float | None, float | None]:
-        after, found = measured_accuracy(marked, held_out.report), examine(marked)
-        limit = 1 if max_loss is None and found.log10_p is None else allowed
-        claimed = owner_key.registration
+        right, found = count_right(marked, report), examine(marked)
+        limit = 1 if settings.max_loss is None and found.log10_p is None else marking.max_loss
+        claimed, failure = owner_key.registration, None
+        advice = method.to_cost_less(marking, owner_key.arrays)
         needed = min(_WEAKEST_LOG10_P, claimed.needed_log10_p if claimed else 0)
-        advice = method.to_cost_less(job, owner_key.arrays)
-        failure = _too_weak(found.log10_p, needed) or _too_costly(before, after, limit, advice)
+        if found.log10_p is not None and found.log10_p > needed:
+            failure = f"the mark did not take (p = 1e{math.ceil(found.log10_p)}): try more --steps"
+        elif round(prepared.accuracy * len(report)) - right > allowed_errors(limit, report):
+            failure = (
+                f"marking took accuracy from {prepared.accuracy:.2%} to {right / len(report):.2%}, "
+                f"more than --max-loss {limit:g} allows: {advice}"
+            )
         if path is not None and failure is None:
             save_model(marked, path)
-        for checkpoint in job.checkpoints:  # so that a retry trains afresh
+        for checkpoint in marking.checkpoints:  # so that a retry trains afresh
             checkpoint.discard()
         if failure:
             raise RunError(
                 f"{failure}; no model was written, and a retry reuses the key {file.path}"
             )
-        has_reserve = f"{RESERVE}images" in owner_key.arrays
+        if name is not None:
+            file.amend(lambda held: as_issued(held, name))
+        has_reserve = len(single_probes(owner_key.arrays)) > 1
         return (
-            after,
+            right / len(report),
             found,
             examine(original).score if found.log10_p is None else None,
             examine(marked, reserve=True).log10_p if has_reserve else None,
@@ -176,9 +155,9 @@ def mark(
         model=replace(marked, files=(path,) if path else ()),
         key=file.path,
         out=path,
-        accuracy_before=before,
+        accuracy_before=prepared.accuracy,
         accuracy_after=after,
-        images=len(held_out.report),
+        images=len(report),
         reported_on=held_out.reported_on,
         tuned_on=held_out.tuned_on,
         scheme=method.name,
@@ -195,7 +174,23 @@ def mark(
     )
 
 
-def _check_key(file: KeyFile, model_sha256: str, scheme: Scheme, recipient: str | None) -> bool:
+def _spare_original(original: Classifier, path: Path) -> None:
+    """By its tensors, since the caller may have loaded the module from that file themselves."""
+    same = False
+    with suppress(InputError, KeyError):  # a new file, or no weights of this model
+        held = Weights.read(path).for_module(original.module)
+        tensors = original.module.state_dict().items()
+        same = all(held[name].to(each).equal(each) for name, each in tensors)
+    if same:
+        raise InputError(
+            f"{path} holds the unmarked model, which the key needs for every later copy and for a "
+            "dispute; it is never overwritten, so choose another --out"
+        )
+
+
+def _check_key(
+    file: KeyFile, model_sha256: str, scheme: Scheme, recipient: str | None, slot: int | None
+) -> bool:
     """Refuses what it can before any work, and says whether the key exists."""
     if not file.path.exists():
         check_output(file.path)
@@ -205,7 +200,7 @@ def _check_key(file: KeyFile, model_sha256: str, scheme: Scheme, recipient: str 
         raise InputError(f"{file.path} is not encrypted; for that, use `certmark key --encrypt`")
     key.heads(0)
     if recipient is not None:
-        with_recipient(key, recipient)
+        enrolled(key, recipient, slot)
     return True
 
 
@@ -217,18 +212,3 @@ def _fitting(key: Key, path: Path, model_sha256: str, scheme: Scheme) -> Key:
             f"{path} is for the scheme {key.scheme}; for {scheme.name}, name a new key"
         )
     return key
-
-
-def _too_weak(evidence: float | None, needed: float) -> str | None:
-    if evidence is None or evidence <= needed:
-        return None
-    return f"the mark did not take (p = 1e{math.ceil(evidence)}): try more --steps"
-
-
-def _too_costly(before: float, after: float, max_loss: float, advice: str) -> str | None:
-    if before - after <= max_loss + 1e-9:
-        return None
-    return (
-        f"marking took accuracy from {before:.2%} to {after:.2%}, more than --max-loss "
-        f"{max_loss:g} allows: {advice}"
-    )

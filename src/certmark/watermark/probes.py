@@ -1,22 +1,17 @@
 """The images that a watermark lives on. They are fixed before any coin exists."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 
-from certmark.data.framing import Framing
 from certmark.data.images import Images, Indices, to_levels
 from certmark.errors import InputError
 from certmark.models.accuracy import check_labels
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
 
-RESERVE = "reserve_"
 FEWEST_COINS = 64
 MOST_COINS = 4096
 # Larger images have fewer, since their steps are slow and the broad coins need room in the key.
@@ -42,12 +37,9 @@ class Probes:
     classes: Indices
     """One number: how many the model has."""
 
-    def arrays(self, prefix: str = "") -> dict[str, NDArray[Any]]:
-        return {prefix + field.name: getattr(self, field.name) for field in fields(self)}
-
-    @staticmethod
-    def among(arrays: Mapping[str, NDArray[Any]], prefix: str = "") -> "Probes":
-        return Probes(**{field.name: arrays[prefix + field.name] for field in fields(Probes)})
+    @property
+    def coins(self) -> int:
+        return len(self.own)
 
     def first(self, coins: int, controls: int) -> "Probes":
         return replace(
@@ -58,21 +50,6 @@ class Probes:
             controls=self.controls[:controls],
             control_labels=self.control_labels[:controls],
         )
-
-
-def framing_arrays(framing: Framing | None) -> dict[str, NDArray[Any]]:
-    if framing is None:
-        return {}
-    return {"framing": np.frombuffer(framing.model_dump_json().encode(), np.uint8)}
-
-
-def framing_among(arrays: Mapping[str, NDArray[Any]]) -> Framing | None:
-    if "framing" not in arrays:
-        return None
-    try:
-        return Framing.model_validate_json(arrays["framing"].tobytes())
-    except ValidationError:
-        raise InputError("the key's framing of pictures cannot be read") from None
 
 
 @dataclass(frozen=True)

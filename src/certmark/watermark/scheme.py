@@ -1,7 +1,7 @@
 """What a watermarking scheme provides. It is never shown the coins when it examines a suspect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +14,16 @@ from certmark.data.images import Images, Indices
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
+from certmark.settings.watermark import MarkSettings
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Objective, Schedule, fit
 from certmark.training.trainable import Trainable
 from certmark.watermark.alignment import ClassMap
+from certmark.watermark.key import Arrays as Arrays
 from certmark.watermark.key import Key
 from certmark.watermark.probes import Survey, survey
 from certmark.watermark.suspect import Suspect
 
-Arrays = Mapping[str, NDArray[Any]]
 Weights = NDArray[np.int64]
 
 USUAL_RATE = 0.01
@@ -34,6 +35,7 @@ USUAL_STEPS = 1000
 class Job:
     """One run of `mark`. The images that its result is reported on are not here."""
 
+    settings: MarkSettings
     model: Classifier
     images: Images
     tuning: Images
@@ -41,16 +43,23 @@ class Job:
     """How many images the loss will be measured on."""
     chance: bytes
     """For a scheme's own random choices. It is unrelated to the coins."""
-    coins: int | None
-    reserve: int | None
-    max_loss: float = USUAL_LOSS
-    tilt: float = 1.0
-    """A share of what `max_loss` would give the broad coins."""
-    steps: int | None = None
-    rate: float = USUAL_RATE
-    seed: int | None = None
     out: Path | None = None
     checkpoints: list[Checkpoint] = field(default_factory=list)
+
+    @property
+    def max_loss(self) -> float:
+        return USUAL_LOSS if self.settings.max_loss is None else self.settings.max_loss
+
+    @property
+    def rate(self) -> float:
+        return self.settings.rate or USUAL_RATE
+
+    @property
+    def training(self) -> tuple[object, ...]:
+        """All that the trained weights depend on, beside the key."""
+        data, given = (self.images.fingerprint, self.tuning.fingerprint), self.settings
+        effort = self.max_loss, given.tilt, given.steps, self.rate, given.seed
+        return *data, self.model.identity, *effort
 
     @cached_property
     def survey(self) -> Survey:
@@ -61,27 +70,20 @@ class Job:
 
     def checkpoint(self, key: Key, *stage: object) -> Checkpoint:
         """Where a stage of training resumes from. `mark` deletes it at the end."""
-        data = self.images.fingerprint, self.tuning.fingerprint
-        settings = self.model.identity, self.max_loss, self.tilt, self.steps, self.rate, self.seed
-        coins = key.id, key.origin, key.slot
-        self.checkpoints.append(Checkpoint.beside(self.out, *data, *settings, *coins, *stage))
+        coins = key.id, key.origin, key.stream(key.slot)
+        self.checkpoints.append(Checkpoint.beside(self.out, *self.training, *coins, *stage))
         return self.checkpoints[-1]
 
     def train(
         self, network: Trainable, objective: Objective, rows: Indices, *job: Any
     ) -> Classifier:
         """Plain fine-tuning on a scheme's own loss. `job` is the key, and the scheme's settings."""
-        schedule = Schedule(self.steps or USUAL_STEPS, 64, self.rate, update_statistics=False)
-        checkpoint = self.checkpoint(*job)
-        fit(
-            network,
-            objective,
-            rows,
-            schedule,
-            task="Marking",
-            checkpoint=checkpoint,
-            seed=self.seed,
+        steps, seed = self.settings.steps or USUAL_STEPS, self.settings.seed
+        schedule, saved = (
+            Schedule(steps, 64, self.rate, update_statistics=False),
+            self.checkpoint(*job),
         )
+        fit(network, objective, rows, schedule, task="Marking", checkpoint=saved, seed=seed)
         return network.result()
 
 
@@ -103,8 +105,9 @@ class Finding:
     """The scheme's usual figure. It proves nothing."""
     statistics: tuple[Weights, ...] = ()
     """Each weighs how strongly the answers suggest heads, coin by coin. They give the p-value."""
-    guesses: Weights | None = None
-    """+1 for heads and −1 for tails, on the first coins. The share that is right is the score."""
+    guesses: NDArray[Any] | None = None
+    """+1 for heads, −1 for tails and NaN for a refusal, on the first coins. The share of the
+    answered that is right is the score."""
     used_scores: bool = False
     excuses: tuple[str, ...] = ()
     """Why there may be no match even if the suspect was stolen."""

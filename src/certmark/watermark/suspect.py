@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.data.images import Batch, Images, to_levels
-from certmark.errors import InputError
+from certmark.data.images import Batch, Images, Indices, to_levels
+from certmark.errors import InputError, RunError
 from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
 from certmark.progress import progress
 from certmark.randomness import derive_seed
-from certmark.watermark.alignment import ClassMap, translate
+from certmark.watermark.alignment import REFUSED, ClassMap, translate
 
 Levels = NDArray[np.uint8]
 
@@ -34,13 +34,24 @@ class Suspect:
     labels_only: bool
     mapping: ClassMap | None = None
     """The owner's word for its classes. If so, answers come in the marked model's."""
+    send_private: bool = False
     decoys: Decoys | None = None
     buy: Callable[[Batch], Answers] | None = None
     """In place of `model.query`, to keep paid answers."""
     reused: int = 0
     """Answers that an earlier run had paid for."""
     decoys_sent: int = 0
+    refused: int = 0
+    """Probes that it would not answer."""
     _answers: list[Answers] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # Every probe and decoy passes through a Suspect, so this is the one check that is needed.
+        if self.model.address and not self.send_private:
+            raise InputError(
+                f"the test would send {self.model.address} the key's probes, which are the owner's "
+                "training images, and any decoys; if its operator may see them, give --send-private"
+            )
 
     @property
     def names(self) -> list[str]:
@@ -48,18 +59,30 @@ class Suspect:
         return sorted(self.model.names_seen) if self.mapping is None else []
 
     def ask(self, pixels: Levels) -> Answers:
-        """They are sent in an order that depends on them alone."""
+        """They are sent in an order that depends on them alone. A label may be REFUSED."""
         random = np.random.default_rng(derive_seed(pixels.tobytes()))
         mixed = np.concatenate([pixels, *self._next_decoys(len(pixels))])
         order = random.permutation(len(mixed))
         answers = Answers.join(self._stream(self.fitted(mixed[order])))
         self._answers.append(answers[order.argsort()[: len(pixels)]])
+        self.refused += int((self._answers[-1].labels == REFUSED).sum())
+        if all((each.labels == REFUSED).all() for each in self._answers):
+            raise RunError(f"the suspect refused all {self.refused:,} probes, or answered with NaN")
         return self.latest(len(pixels))
+
+    def agreement(self, pixels: Levels, labels: Indices) -> NDArray[np.bool_]:
+        """For each probe that it answers, whether it gives the label."""
+        given = self.ask(pixels).labels
+        return np.asarray((given == labels)[given != REFUSED])
 
     def latest(self, count: int) -> Answers:
         """The last answers again. New names may since have changed the classes' numbers."""
-        answers = self.model.in_name_order(Answers.join(self._answers))[-count:]
-        answers = replace(answers, logits=None) if self.labels_only else answers
+        given = Answers.join(self._answers)[-count:]
+        answers = self.model.in_name_order(given)
+        labels = np.where(given.labels == REFUSED, REFUSED, answers.labels)
+        answers = replace(
+            answers, labels=labels, logits=None if self.labels_only else answers.logits
+        )
         return answers if self.mapping is None else self._mapped(answers, self.mapping)
 
     def fitted(self, pixels: Levels) -> Images:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +18,21 @@ from certmark.watermark.suspect import Suspect
 class Trace:
     finding: Finding
     """Of the look that showed the most."""
-    slots: int
-    log10_p: float | None = None
-    matches: tuple[int, ...] = ()
-    """Slots, the best first."""
+    by_slot: dict[int, float] = field(default_factory=dict)
+    """Each slot's log10 p, which may pass 0. Empty if the scheme has no proved error rate."""
     coins: int = 0
     score: float | None = None
     spread: Spread | None = None
     stopped_early: bool = False
+
+    @property
+    def log10_p(self) -> float | None:
+        return min(0.0, *self.by_slot.values()) if self.by_slot else None
+
+    def matches(self, alpha: float) -> list[int]:
+        """Slots, the best first."""
+        matching = (slot for slot, p in self.by_slot.items() if p <= math.log10(alpha))
+        return sorted(matching, key=self.by_slot.__getitem__)
 
 
 def trace(
@@ -47,9 +54,9 @@ def trace(
             if not (finding.share > 0 and spent <= 1 + 1e-9):
                 raise ValueError("a scheme's looks may share α, but not spend more")
             if not finding.statistics:
-                return Trace(finding, len(slots), score=finding.score)
+                return Trace(finding, score=finding.score)
             end = finding.first_coin + max(map(np.size, finding.statistics))
-            heads = np.stack([toss(key.secret, origin, end, slot) for slot in slots])
+            heads = np.stack([toss(key.secret, origin, end, key.stream(slot)) for slot in slots])
             heads = heads[:, finding.first_coin :]
             p = log10_p(finding.statistics, heads) + cost - math.log10(finding.share)
             if p.min() <= least.min():
@@ -60,12 +67,9 @@ def trace(
                 break
     finding, coins = best
     weights = strongest(finding.statistics, coins)
-    order = least.argsort(kind="stable")
     return Trace(
         finding=finding,
-        slots=len(slots),
-        log10_p=min(0.0, float(least.min())),
-        matches=tuple(slots[at] for at in order if least[at] <= math.log10(alpha)),
+        by_slot=dict(zip(slots, least.tolist(), strict=True)),
         coins=len(coins),
         score=_score(finding, coins),
         spread=spread(weights, coins[: len(weights)]),
@@ -76,4 +80,5 @@ def trace(
 def _score(finding: Finding, heads: NDArray[np.bool_]) -> float | None:
     if finding.guesses is None:
         return finding.score
-    return float(np.mean(finding.guesses == np.where(heads[: len(finding.guesses)], 1, -1)))
+    right = finding.guesses == np.where(heads[: len(finding.guesses)], 1, -1)
+    return float(right.sum() / max(1, np.isfinite(finding.guesses).sum()))

@@ -1,5 +1,6 @@
 """Trading the mark's strength against accuracy, on images that the result is not reported on."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +9,11 @@ from certmark.data.holdout import Division, every_nth
 from certmark.data.images import Images
 from certmark.data.loading import DataLike, DataSource
 from certmark.errors import InputError
-from certmark.models.accuracy import accuracy, checked_predictions
+from certmark.models.accuracy import checked_predictions
 from certmark.models.classifier import Classifier
 from certmark.stats.binomial import upper_tail
 from certmark.training.trainable import Trainable
-from certmark.watermark.embed import Lesson
+from certmark.watermark.embed import MarkingSet
 
 _FEWEST_HELD_OUT = 50
 _SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
@@ -61,9 +62,17 @@ def hold_out(
     return HeldOut(tune, report.subset(fresh), tuned_on, reported_on)
 
 
+def count_right(model: Classifier, images: Images) -> int:
+    return int((checked_predictions(model, images) == images.required_labels("mark")).sum())
+
+
 def measured_accuracy(model: Classifier, images: Images) -> float:
-    labels = images.required_labels("mark")
-    return accuracy(checked_predictions(model, images), labels)
+    return count_right(model, images) / len(images)
+
+
+def allowed_errors(loss: float, images: Images) -> int:
+    """Losses are compared as counts of images: as shares, 1.0 − 0.99 is more than 0.01."""
+    return math.floor(round(loss * len(images), 6))
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,8 @@ class Trial:
     followed: int
     """How many probes are labelled as their coins say."""
     coins: int
-    accuracy: float
+    right: int
+    """Of the tuning images."""
     reserve_followed: int
     reserved: int
     """Those of `coins` that the usual test goes without."""
@@ -89,36 +99,36 @@ class Trial:
         nearly_all = followed >= coins - 1
         return self.well_learnt and (nearly_all or upper_tail(followed, coins, 0.5) <= _STRONG)
 
-    def merit(self, floor: float) -> tuple[float, ...]:
+    def merit(self, floor: int) -> tuple[float, ...]:
         """First a mark that is strong, then accuracy up to `floor`, then more of the mark."""
         return (
             min(self.followed, _WELL_LEARNT * self.coins),
             self.strong,
-            min(self.accuracy, floor),
+            min(self.right, floor),
             self.followed,
         )
 
 
 def best_share(
-    network: Trainable, lesson: Lesson, reserved: int, images: Images, floor: float
+    network: Trainable, marking_set: MarkingSet, reserved: int, images: Images, floor: int
 ) -> Trial:
     """Steps back towards the original weights until accuracy is at `floor`, or the mark fades.
 
-    The lesson's last probes are the `reserved` ones.
+    The set's last probes are the `reserved` ones.
     """
     trials = []
     for share in _SHARES:
         model = network.result(share)
-        right = model.labels(lesson.probes) == lesson.probes.labels
+        followed = model.labels(marking_set.probes) == marking_set.probes.labels
         trial = Trial(
             share=share,
-            followed=int(right.sum()),
-            coins=len(right),
-            accuracy=measured_accuracy(model, images),
-            reserve_followed=int(right[len(right) - reserved :].sum()),
+            followed=int(followed.sum()),
+            coins=len(followed),
+            right=count_right(model, images),
+            reserve_followed=int(followed[len(followed) - reserved :].sum()),
             reserved=reserved,
         )
         trials.append(trial)
-        if trial.accuracy >= floor or not trial.well_learnt:
+        if trial.right >= floor or not trial.well_learnt:
             break
     return max(trials, key=lambda trial: trial.merit(floor))

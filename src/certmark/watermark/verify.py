@@ -9,20 +9,23 @@ from typing import Literal
 import numpy as np
 
 from certmark.data.images import Batch, to_levels
-from certmark.data.loading import FOR_TRAINING, DataLike, open_data
+from certmark.data.loading import FOR_TRAINING, open_data
 from certmark.data.request import Request
 from certmark.distillation.ledger import open_ledger
-from certmark.errors import InputError, require_at_least, require_error_rate
+from certmark.errors import InputError
 from certmark.files import PathLike, cache_folder, check_output
 from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.randomness import digest
+from certmark.randomness import derive_seed, digest
+from certmark.settings import job
+from certmark.settings.watermark import Querying, VerifySettings
 from certmark.stats.signs import Spread
 from certmark.watermark.alignment import ClassMap, checked_mapping
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
-from certmark.watermark.probes import RESERVE, framing_among
+from certmark.watermark.parts import framing_of, single_probes
+from certmark.watermark.reruns import Reruns
 from certmark.watermark.scheme import Plan, Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.suspect import Decoys, Suspect
@@ -44,12 +47,15 @@ class VerifyResult:
     all recipients and looks counted. None for a scheme with no proved error rate."""
     alpha: float
     queries: int
+    refused: int
+    """Probes that the suspect would not answer. They have no weight."""
     recipient: str | None
-    """Whose copy matches best. None if there is no match, or the owner's own copy does."""
+    """Whose copy's coins match best. None if there is no match, or if the best have no name in the
+    key, as the owner's own have none."""
     recipients: tuple[str, ...]
-    """All whose copies match, the best first."""
+    """All whose copies' coins match, the best first."""
     slots: int
-    """How many copies share α."""
+    """How many sets of coins share α: the owner's and each name's, even if no copy was made."""
     scheme: str
     coins: int
     score: float | None
@@ -71,39 +77,42 @@ class VerifyResult:
     notes: tuple[str, ...]
 
 
-def verify(
-    model: ModelLike,
-    key: PathLike | Key,
-    *,
-    alpha: float = 1e-6,
-    labels_only: bool = False,
-    stop_early: bool = False,
-    reserve: bool = False,
-    decoys: DataLike | None = None,
-    decoys_per_probe: int = 1,
-    mapping: Sequence[int | None] | None = None,
-    queries: int | None = None,
-    ledger: PathLike | None = None,
-    passphrase: str | None = None,
-    scheme: str | Scheme | None = None,
-    device: str = "auto",
-) -> VerifyResult:
+@job(VerifySettings)
+def verify(settings: VerifySettings) -> VerifyResult:
     """Test a suspect for the mark. An independent model matches with probability at most `alpha`.
 
-    A match shows that the suspect depends on the coins of one of the key's copies. The test uses
-    all probes but the reserve, as far as `queries` allows; with `stop_early`, only until there is a
-    match; with `reserve`, only those. The suspect's classes are aligned by a fixed procedure,
-    unless `mapping` gives the marked model's class for each. `scheme` is for a scheme of your own.
+    A match shows that the suspect depends on the coins of one of the key's copies, and not how it
+    came to. The test uses all probes but the reserve, as far as `queries` allows. The suspect's
+    classes are aligned by a fixed procedure, unless there is a `mapping`.
     """
-    require_error_rate(alpha)
-    key = open_key(key, passphrase)
-    method = scheme_of_key(key.scheme, scheme)
-    suspect = open_suspect(model, device, labels_only, queries, mapping)
-    add_decoys(suspect, key, decoys, decoys_per_probe)
-    plan = Plan(stop_early, reserve, probes_within(queries, suspect))
-    with keeping_answers(suspect, key, ledger, "reserve" if reserve else "verify"):
-        found = trace(method, key, suspect, [plan], key.slots, alpha)
-    return describe(found, method, key, suspect, alpha)
+    key = open_key(settings.key, settings.passphrase)
+    method = scheme_of_key(key.scheme, settings.scheme)
+    test = "reserve" if settings.reserve else "verify"
+    with querying(settings, key, test, settings.labels_only, settings.mapping) as suspect:
+        plan = Plan(settings.stop_early, settings.reserve, probes_within(settings.queries, suspect))
+        return verdict(method, key, suspect, [plan], key.slots, settings.alpha)
+
+
+@contextmanager
+def querying(
+    settings: Querying,
+    key: Key,
+    test: str,
+    labels_only: bool,
+    mapping: Sequence[int | None] | None = None,
+) -> Iterator[Suspect]:
+    """The suspect of an owner or a judge, with its decoys and its ledger."""
+    suspect = open_suspect(
+        settings.model,
+        settings.device,
+        labels_only,
+        settings.queries,
+        mapping,
+        settings.send_private,
+    )
+    suspect.decoys = _decoys(settings, key, test)
+    with keeping_answers(suspect, key, settings.ledger, test):
+        yield suspect
 
 
 def open_suspect(
@@ -112,34 +121,35 @@ def open_suspect(
     labels_only: bool,
     queries: int | None = None,
     mapping: Sequence[int | None] | None = None,
+    send_private: bool = False,
 ) -> Suspect:
     # A thief must not escape a verdict by dressing up the scores, or by changing the image size.
     opened = as_classifier(model, device, queries=queries)
     opened = replace(opened, accept_multi_label=True, resize=True, learn_names=True)
     if mapping is not None:
-        return Suspect(opened, labels_only, checked_mapping(mapping))
+        return Suspect(opened, labels_only, checked_mapping(mapping), send_private)
     # A list of names could be ordered to suit the coins, so the procedure does without.
     spec = opened.spec.model_copy(update={"class_names": None})
-    return Suspect(replace(opened, spec=spec), labels_only)
+    return Suspect(replace(opened, spec=spec), labels_only, None, send_private)
 
 
-def add_decoys(suspect: Suspect, key: Key, decoys: DataLike | None, per_probe: int) -> None:
-    require_at_least("--decoys-per-probe", per_probe, 1)
-    if decoys is None:
-        return
-    if "images" not in key.arrays:
+def _decoys(settings: Querying, key: Key, test: str) -> Decoys | None:
+    if settings.decoys is None:
+        return None
+    if not (singles := single_probes(key.arrays)):
         raise InputError(f"the scheme {key.scheme} cannot use decoys")
-    _, channels, height, width = key.arrays["images"].shape
+    (_, channels, height, width), per_probe = singles[0].shape, settings.decoys_per_probe
     # Framed as the probes were, or they would stand out, and the key's own not be recognised.
-    framing = framing_among(key.arrays)
+    framing = framing_of(key.arrays)
     request = Request((channels, height, width), resize=True, labels=False, framing=framing)
-    images = open_data(decoys, request).load(None, FOR_TRAINING)
+    images = open_data(settings.decoys, request).load(None, FOR_TRAINING)
     # The owner's training images are the natural decoys, and the reserve is among them.
     own = {image.tobytes() for each in key.arrays.values() if each.ndim == 4 for image in each}
-    order = np.random.default_rng().permutation(len(images))
+    # A rerun sends the same ones: new company could change an answer, or single the probes out.
+    order = np.random.default_rng(derive_seed(key.commitment, test)).permutation(len(images))
     images = images.subset(order[: (per_probe + 1) * len(own)])
     other = [image.tobytes() not in own for block in images.blocks() for image in to_levels(block)]
-    suspect.decoys = Decoys(images.subset(np.flatnonzero(other)), per_probe)
+    return Decoys(images.subset(np.flatnonzero(other)), per_probe)
 
 
 def probes_within(queries: int | None, suspect: Suspect) -> int | None:
@@ -161,40 +171,59 @@ def keeping_answers(
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
     with open_ledger(path, model) as opened:
         opened.follow(model.meter.budget or 2**62, test, key.id)
-        names = "images", f"{RESERVE}images"
-        singles = [key.arrays[each] for each in names if each in key.arrays]
+        singles = single_probes(key.arrays)
 
         def buy(images: Batch) -> Answers:
             # Or an old ledger could give a verdict on a model that is gone. It waits until now, so
             # that a test which is refused costs nothing.
             opened.check(block for each in singles for block in suspect.fitted(each).blocks())
-            return opened.ask(images)
+            answers = opened.ask(images)
+            suspect.reused = opened.reused
+            return answers
 
         suspect.buy = buy
         yield
-        suspect.reused = opened.reused
     if ledger is None:
         path.unlink(missing_ok=True)
 
 
-def describe(
-    found: Trace, method: Scheme, key: Key, suspect: Suspect, alpha: float
+def verdict(
+    method: Scheme,
+    key: Key,
+    suspect: Suspect,
+    plans: Sequence[Plan],
+    slots: range,
+    alpha: float,
+    tries: int = 1,
 ) -> VerifyResult:
-    match, finding = bool(found.matches), found.finding
-    notes = [*(() if match else finding.excuses), *key_notes(found, key)]
-    if suspect.mapping is not None:
-        notes.append(_MAPPING_NOTE)
+    reruns = Reruns(key, suspect.model.address)
+    found = trace(method, key, suspect, plans, slots, alpha * reruns.share_of_next(), tries)
+    found, earlier = reruns.charge(found, alpha)
+    matches, finding = found.matches(alpha), found.finding
+    names = {slot: key.holders[slot].name for slot in matches if slot in key.holders}
+    notes = [*(() if matches else finding.excuses), *key_notes(found, key)]
+    for slot in filter(None, matches):
+        if slot not in names:
+            notes.append(f"slot {slot} matches, and has no name in this key; a later one may have")
+        elif not key.holders[slot].issued:
+            notes.append(f"this key records no finished copy for {names[slot]}")
+    if suspect.refused:
+        notes.append(f"the suspect refused {suspect.refused:,} probes, which were given no weight")
+    if earlier:
+        notes.append(f"p allows for this machine's earlier tests of the URL: {earlier:,}")
     if suspect.reused:
         notes.append(f"{suspect.reused:,} answers came from the ledger, and were not asked again")
-    holders = [key.holder(slot) for slot in found.matches]
+    if suspect.mapping is not None:
+        notes.append(_MAPPING_NOTE)
     return VerifyResult(
-        match=match,
+        match=bool(matches),
         log10_p=found.log10_p,
         alpha=alpha,
         queries=suspect.model.queries,
-        recipient=holders[0] if match else None,
-        recipients=tuple(each for each in holders if each is not None),
-        slots=found.slots,
+        refused=suspect.refused,
+        recipient=names.get(matches[0]) if matches else None,
+        recipients=tuple(names.values()),
+        slots=len(slots),
         scheme=key.scheme,
         coins=found.coins,
         score=found.score,

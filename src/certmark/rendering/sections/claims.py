@@ -16,7 +16,9 @@ from certmark.rendering.sections.verification import (
 _TRUST = (
     "The match does not rest on the owner's honesty, but on that of the timestamp authority, and "
     "of the judge or beacon that gave the randomness. It allows for only the stated number of "
-    "registrations. Who holds the key that signed the claim must be learnt elsewhere."
+    "registrations. Who holds the key that signed the claim must be learnt elsewhere. The owner "
+    "knew the coins once they were tossed, so any images, labels or decoys that the owner supplied "
+    "after that could make an honest model match."
 )
 
 
@@ -85,8 +87,8 @@ def _verdict(name: str, result: Judgement) -> Verdict:
 
 def _ruling(about: str, result: Dispute) -> Verdict:
     text = (
-        "A true original is older than both marks, while a stolen one carries its owner's. Here, "
-        f"{result.reason}."
+        "An original that depends on the other party's coins was made after them, from that "
+        f"party's model, its answers or data that it touched. Here, {result.reason}."
     )
     if result.favours is None:
         return Verdict("Inconclusive", "plain", f"{about}The test favours neither party.", text)

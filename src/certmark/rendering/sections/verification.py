@@ -68,11 +68,11 @@ def verdict_on(name: str, result: Verification) -> Verdict:
             f"{result.alpha:g} ({needed}) or less.",
         )
     headline = f"{name} carries the watermark{_whose(result)}."
-    among = f", even with any of {result.slots:,} differently marked copies," * (result.slots > 1)
+    among = f", with any of the {result.slots:,} sets of coins tested," * (result.slots > 1)
     text = (
         "Its answers follow the secret coin tosses that made the mark. The chance that a model "
         f"made without the mark agrees this well{among} is at most {chance}. A match needs "
-        f"{needed} or less."
+        f"{needed} or less. It shows that the suspect depends on those coins, and not how."
     )
     return Verdict("Match", "alert", headline, text)
 
@@ -80,7 +80,7 @@ def verdict_on(name: str, result: Verification) -> Verdict:
 def _whose(result: Verification) -> str:
     copies = []
     if result.recipient is None and result.slots > 1:
-        copies.append("the owner's own copy")
+        copies.append("an unnamed copy or the owner's own copy")
     if result.recipients:
         noun = "copy" if len(result.recipients) == 1 else "copies"
         copies.append(f"the {noun} made for {listed(result.recipients)}")
@@ -92,12 +92,13 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
     matches = [each for each in results if each.match]
     if matches:
         yield (
-            "A match does not show who made or leaked the suspect, or that anyone broke a law or a "
-            "licence. A model that was trained on the marked model's answers can match too."
+            "A match does not show that the suspect was copied or stolen, who made or leaked it, "
+            "or that anyone broke a law or a licence. A model can match that was trained afresh on "
+            "a marked model's answers, or on data that a marked model only labelled or cleaned."
         )
         if any(each.recipients for each in matches):
             yield (
-                "A recipient's name says whose copy the suspect comes from, not who passed it on. "
+                "A recipient's name says whose copy has the coins, not who passed anything on. "
                 "That the copy went to that recipient is the owner's word, and the owner could "
                 "have it too."
             )
@@ -109,7 +110,8 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
             )
         yield (
             "The stated chance is not the chance that the suspect is innocent. It is for one test, "
-            "and must be multiplied by the number of suspects, keys or settings that were tried."
+            "and must be multiplied by the number of suspects, keys or settings that were tried, "
+            "and of reruns if the suspect answers at random, unless a note says that it was."
         )
     if len(matches) < len(results):
         yield "Without a match, a suspect is not proved innocent: a mark can be worn away."
@@ -131,7 +133,9 @@ def facts_of(result: Verification) -> dict[str, str | None]:
         "Hash of what ran": result.suspect_sha256,
         "Key's public hash": result.key_id,
         "Scheme": result.scheme + f", with {result.coins:,} coins" * (result.coins > 0),
-        "Marked copies": f"{result.slots:,}" if result.slots > 1 else None,
+        "Sets of coins tested": f"{result.slots:,}, the owner's among them, used or not"
+        if result.slots > 1
+        else None,
         "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
         "Threshold, α": f"{result.alpha:g}",
         "Score": f"{score_text(result.score)} ({result.score_name})",

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from certmark.data.images import Images, to_batch, to_levels
 from certmark.errors import InputError
-from certmark.models.accuracy import accuracy
 from certmark.models.answers import Reading
 from certmark.models.backend import main_output
 from certmark.models.card import Card
@@ -70,11 +69,11 @@ class PtyNet(Scheme):
         examples = Images.of(to_levels(both), np.arange(2).repeat(len(plain)))
         device = job.model.module_backend.device
         detector = teach(
-            new_classifier("small-cnn", examples, 2, job.seed, str(device)),
+            new_classifier("small-cnn", examples, 2, job.settings.seed, str(device)),
             examples,
             Course.of(3, None, None, mirror=True, from_scratch=True),
             checkpoint=job.checkpoint(key),
-            seed=job.seed,
+            seed=job.settings.seed,
         )
         guarded = _Guarded(job.model, detector.module, int(key.arrays["label"][0]))
         names = job.model.spec.class_names
@@ -88,7 +87,7 @@ class PtyNet(Scheme):
         return marked
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
-        return Finding(accuracy(suspect.ask(arrays["images"]).labels, arrays["label"]))
+        return Finding(float(suspect.agreement(arrays["images"], arrays["label"]).mean()))
 
 
 def _set_before(images: np.ndarray, background: np.ndarray) -> np.ndarray:

@@ -115,7 +115,9 @@ class Published(Scheme):
         """Each set is split in three, as the paper's repeated trials."""
         accuracies = []
         for name in "forgotten", "recovered":
-            right = suspect.ask(arrays[name]).labels == arrays["label"][0]
+            right = suspect.agreement(arrays[name], arrays["label"])
+            if len(right) < _TRIALS:
+                return Finding(excuses=(f"the suspect answered too few of the {name} images",))
             accuracies.append([each.mean() for each in np.array_split(right, _TRIALS)])
         return Finding(t_statistic(*accuracies))
 

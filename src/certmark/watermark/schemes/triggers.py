@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Images, Indices, to_levels
 from certmark.data.procedural import pictures
-from certmark.models.accuracy import accuracy
 from certmark.models.classifier import Classifier
 from certmark.team import current_team
-from certmark.watermark.embed import Effort, Lesson, embed
+from certmark.watermark.embed import Effort, MarkingSet, embed
 from certmark.watermark.key import Key
 from certmark.watermark.scheme import USUAL_STEPS, Arrays, Finding, Job, Scheme
 from certmark.watermark.suspect import Suspect
@@ -37,17 +36,25 @@ class Triggers(Scheme):
     def embed(self, job: Job, key: Key) -> Classifier:
         taught = slice(_COUNT if len(key.arrays["labels"]) > _COUNT else 0, None)
         wanted = Images.of(key.arrays["images"][taught], key.arrays["labels"][taught])
-        lesson = current_team().from_leader(
-            lambda: Lesson.of(job.model, job.images, wanted, job.survey.margin)
+        marking_set = current_team().from_leader(
+            lambda: MarkingSet.of(job.model, job.images, wanted, job.survey.margin)
         )
-        effort, checkpoint = Effort(job.steps or USUAL_STEPS, job.rate), job.checkpoint(key)
+        effort, checkpoint = (
+            Effort(job.settings.steps or USUAL_STEPS, job.rate),
+            job.checkpoint(key),
+        )
         return embed(
-            job.model, job.images, lesson, effort, checkpoint=checkpoint, seed=job.seed
+            job.model,
+            job.images,
+            marking_set,
+            effort,
+            checkpoint=checkpoint,
+            seed=job.settings.seed,
         ).result()
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
-        answers = suspect.ask(arrays["images"][:_COUNT])
-        return Finding(accuracy(answers.labels, arrays["labels"][:_COUNT]))
+        images, labels = arrays["images"][:_COUNT], arrays["labels"][:_COUNT]
+        return Finding(float(suspect.agreement(images, labels).mean()))
 
 
 def _abstract(job: Job, random: np.random.Generator, count: int) -> Pixels:

@@ -1,10 +1,9 @@
 """The default scheme: the paper's forgetting, assigned by secret coins, at two scales.
 
 Each single coin has one training image forgotten or kept, which outlasts fine-tuning. The broad
-coins of `field` tilt every boundary, which outlasts extraction.
+coins' logit offsets tilt every boundary, which outlasts extraction.
 """
 
-import json
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -17,23 +16,15 @@ from certmark.models.classifier import Classifier
 from certmark.progress import log
 from certmark.team import current_team
 from certmark.training.trainable import Trainable
-from certmark.watermark.embed import Effort, Lesson, embed
-from certmark.watermark.field import FEWEST_PROBES, Field, Tilt, amplitude_for, lay_out
+from certmark.watermark.embed import Effort, MarkingSet, embed
 from certmark.watermark.key import Key
 from certmark.watermark.looks import take_looks
-from certmark.watermark.probes import (
-    RESERVE,
-    Probes,
-    by_closeness,
-    coins_for,
-    framing_arrays,
-    reserve_for,
-    room_left,
-    select,
-)
+from certmark.watermark.offsets import FEWEST_PROBES, TotalOffset, amplitude_for, lay_out
+from certmark.watermark.parts import Parts
+from certmark.watermark.probes import by_closeness, coins_for, reserve_for, room_left, select
 from certmark.watermark.scheme import Arrays, Finding, Job, Plan, Scheme
 from certmark.watermark.suspect import Suspect
-from certmark.watermark.tuning import best_share, measured_accuracy
+from certmark.watermark.tuning import allowed_errors, best_share, count_right
 
 TILT_STEP = 0.25
 """How much less to tilt after a mark that cost too much."""
@@ -45,7 +36,7 @@ _FEWEST_STEPS = 500
 _LARGE_IMAGE, _STEPS_PER_LARGE_COIN = 100_000, 2
 # The tilt aims at this many times the allowed loss. Training reaches about two thirds of it, and so
 # costs under half as much.
-_FIELD_AIM = 1.2
+_TILT_AIM = 1.2
 _CLEAR_LOSS = 0.01 * math.sqrt(8000)  # one point on 8,000 images stands clear of chance
 
 
@@ -55,23 +46,25 @@ class Unlearning(Scheme):
     traces = True
 
     def select(self, job: Job) -> Arrays:
-        images, count = job.images, coins_for(job.images, job.coins, job.reserve)
-        counts = [each for each in (count, reserve_for(images, count, job.reserve)) if each]
+        images, settings = job.images, job.settings
+        count = coins_for(images, settings.coins, settings.reserve)
+        counts = [each for each in (count, reserve_for(images, count, settings.reserve)) if each]
         found = job.survey
         closest = by_closeness(images, found)
         main, *reserve = sets = select(images, found, closest, *counts)
-        arrays = main.arrays() | (reserve[0].arrays(RESERVE) if reserve else {})
-        arrays |= framing_arrays(job.model.spec.framing)
-        if names := job.model.spec.class_names or images.class_names:
-            arrays["class_names"] = np.frombuffer(json.dumps(names).encode(), np.uint8)
         room = room_left(images, sum(len(each.own) + len(each.controls) for each in sets))
         answers = np.where(found.margin > 0, images.required_labels("mark"), found.rival)
         network = Trainable(job.model, images)
-        field = lay_out(network, images, answers, closest[sum(counts) :], room)
-        return arrays | (field.arrays() if field else {})
+        return Parts(
+            single=main,
+            broad=lay_out(network, images, answers, closest[sum(counts) :], room),
+            reserve=next(iter(reserve), None),
+            class_names=tuple(job.model.spec.class_names or images.class_names or ()),
+            framing=job.model.spec.framing,
+        ).arrays()
 
     def caveats(self, arrays: Arrays) -> tuple[str, ...]:
-        if Field.among(arrays):
+        if Parts.of(arrays).broad:
             return ()
         return (
             f"the data or the key has no room for {FEWEST_PROBES:,} probes more, so the mark has "
@@ -79,22 +72,24 @@ class Unlearning(Scheme):
         )
 
     def to_cost_less(self, job: Job, arrays: Arrays) -> str:
-        if not Field.among(arrays) or job.tilt == 0:
+        if not Parts.of(arrays).broad or job.settings.tilt == 0:
             return super().to_cost_less(job, arrays)
         # The same coins would cost the same again, and a larger allowance would tilt further.
-        return f"try again with --tilt {max(0, job.tilt - TILT_STEP):.2g}"
+        return f"try again with --tilt {max(0, job.settings.tilt - TILT_STEP):.2g}"
 
     def embed(self, job: Job, key: Key) -> Classifier:
-        model, images, team = job.model, job.images, current_team()
-        probes, field = Probes.among(key.arrays), Field.among(key.arrays)
-        reserve = probes.first(0, 0)
-        if f"{RESERVE}images" in key.arrays:
-            reserve = Probes.among(key.arrays, RESERVE)
-        count, broad, reserved = len(probes.own), field.coins if field else 0, len(reserve.own)
-        if job.coins not in (None, count):
-            raise InputError(f"the key has {count} single coins; for {job.coins}, name a new key")
-        if job.reserve not in (None, reserved):
-            raise InputError(f"the key's reserve is {reserved}, not {job.reserve}; name a new key")
+        model, images, settings, team = job.model, job.images, job.settings, current_team()
+        parts = Parts.of(key.arrays)
+        probes, offsets, (count, broad, reserved) = parts.single, parts.broad, parts.coins
+        reserve = parts.reserve or probes.first(0, 0)
+        if settings.coins not in (None, count):
+            raise InputError(
+                f"the key has {count} single coins; for {settings.coins}, name a new key"
+            )
+        if settings.reserve not in (None, reserved):
+            raise InputError(
+                f"the key's reserve is {reserved}, not {settings.reserve}; name a new key"
+            )
         heads = key.heads(count + broad + reserved)
         single, tilting, kept = np.split(heads, [count, count + broad])
         wanted = Images.of(
@@ -104,37 +99,39 @@ class Unlearning(Scheme):
                 np.where(kept, reserve.rival, reserve.own),
             ),
         )
-        lesson = team.from_leader(lambda: Lesson.of(model, images, wanted, job.survey.margin))
+        marking_set = team.from_leader(
+            lambda: MarkingSet.of(model, images, wanted, job.survey.margin)
+        )
         # On fewer images, chance takes more of the allowance.
         clarity = min(1, job.max_loss * math.sqrt(job.reported_images) / _CLEAR_LOSS)
         tilt, amplitude = None, 0.0
-        if field:
+        if offsets:
             original = Trainable(model, images)
-            tilt = Tilt(field, tilting, original.device)
-            loss = _FIELD_AIM * job.max_loss * clarity
-            amplitude = job.tilt * team.from_leader(
-                lambda: amplitude_for(original, field, job.tuning, loss)
+            tilt = TotalOffset(offsets, tilting, original.device)
+            loss = _TILT_AIM * job.max_loss * clarity
+            amplitude = settings.tilt * team.from_leader(
+                lambda: amplitude_for(original, offsets, job.tuning, loss)
             )
 
-        before = measured_accuracy(model, job.tuning)
-        floor, aim = before - job.max_loss, before - job.max_loss * clarity
+        before = count_right(model, job.tuning)
+        floor, aim = (before - allowed_errors(job.max_loss * e, job.tuning) for e in (1, clarity))
         usual = _usual_steps(len(wanted), broad, images.dimension)
         candidates = []
-        for effort in Effort(job.steps or usual, job.rate).ladder():
+        for effort in Effort(settings.steps or usual, job.rate).ladder():
             network = embed(
                 model,
                 images,
-                lesson,
+                marking_set,
                 effort,
                 tilt=(tilt, amplitude) if tilt else None,
                 checkpoint=job.checkpoint(key, effort),
-                seed=job.seed,
+                seed=settings.seed,
             )
             trial = team.from_leader(
-                partial(best_share, network, lesson, reserved, job.tuning, aim)
+                partial(best_share, network, marking_set, reserved, job.tuning, aim)
             )
             candidates.append((trial, network))
-            if trial.strong and trial.accuracy >= floor:
+            if trial.strong and trial.right >= floor:
                 break
             fault = "costly" if trial.strong else "weak"
             log.info("After %d steps the mark is too %s", effort.steps, fault)
@@ -142,10 +139,10 @@ class Unlearning(Scheme):
         return network.result(trial.share)
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
-        return next(take_looks(arrays, suspect, Plan()))
+        return next(take_looks(Parts.of(arrays), suspect, Plan()))
 
     def looks(self, arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
-        return take_looks(arrays, suspect, plan)
+        return take_looks(Parts.of(arrays), suspect, plan)
 
 
 def _usual_steps(single: int, broad: int, dimension: int) -> int:

@@ -1,12 +1,11 @@
 """Broad coins: together they tilt the whole decision boundary a little, so that a copy learns it.
 
 A model extracted from answers never sees the single probes, but it does see every boundary. Each
-broad coin owns one smooth pattern of logits, built from features that any network learns easily:
+broad coin owns one smooth logit offset, built from features that any network learns easily:
 components of the images' low band, and of the model's own last layer, that outlast small shifts.
 """
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,7 +17,13 @@ from certmark.data.images import Images, Indices, to_levels
 from certmark.randomness import derive_seed
 from certmark.training.augment import shifted
 from certmark.training.trainable import Trainable
-from certmark.watermark.expectation import NEIGHBOURS, common_pairs, lead, leads_of_copies
+from certmark.watermark.expectation import (
+    NEIGHBOURS,
+    common_pairs,
+    margins_of_copies,
+    pooled,
+    soft_margin,
+)
 
 FEWEST_PROBES = 1000
 _MOST_PROBES = 5000
@@ -35,13 +40,15 @@ _BLOCK_PIXELS = 2**18
 
 
 @dataclass(frozen=True)
-class Field:
+class LogitOffsets:
+    """The broad coins' offsets, and the probes that they share."""
+
     images: NDArray[np.uint8]
     pairs: Indices
     """For each probe, the model's two best classes."""
     features: NDArray[np.float32]
     expected: NDArray[np.float32]
-    """Columns that predict an innocent model's leaning on each probe."""
+    """Columns that predict an innocent model's margin on each probe."""
     emphasis: NDArray[np.float32]
     centre: NDArray[np.float32]
     projection: NDArray[np.float32]
@@ -49,65 +56,53 @@ class Field:
     basis: NDArray[np.float32]
     """For each coin, a matrix from features to class codes."""
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {f"field_{each.name}": getattr(self, each.name) for each in fields(self)}
-
-    @staticmethod
-    def among(arrays: Any) -> "Field | None":
-        if "field_basis" not in arrays:
-            return None
-        return Field(**{each.name: arrays[f"field_{each.name}"] for each in fields(Field)})
-
     @property
     def coins(self) -> int:
         return len(self.basis)
 
-    def first(self, probes: int) -> "Field":
+    def subset(self, probes: slice | Indices) -> "LogitOffsets":
         by_probe = "images", "pairs", "features", "expected", "emphasis"
-        return replace(self, **{name: getattr(self, name)[:probes] for name in by_probe})
+        return replace(self, **{name: getattr(self, name)[probes] for name in by_probe})
 
-    def weights(self, leaning: NDArray[np.float64]) -> NDArray[np.float64]:
-        """How far each coin's pattern shows in what is left of the leanings, once all that an
-        innocent model would do is taken off."""
+    def weights(self, margins: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How far each coin's offset shows in the residual of a suspect's margins, once all that
+        an innocent model would do is regressed out."""
         expected = self.expected.astype(np.float64)
-        surprise = leaning - expected @ np.linalg.lstsq(expected, leaning)[0]
-        if abs(surprise).max() < 1e-9:
+        residual = margins - expected @ np.linalg.lstsq(expected, margins)[0]
+        if abs(residual).max(initial=0) < 1e-9:
             return np.zeros(self.coins)
         contrast = self.codes[self.pairs[:, 0]] - self.codes[self.pairs[:, 1]]
-        shown = contrast.T @ (self.features * (surprise * self.emphasis)[:, None])
+        shown = contrast.T @ (self.features * (residual * self.emphasis)[:, None])
         return np.asarray(self.basis.reshape(self.coins, -1) @ shown.ravel())
 
 
-class Tilt:
-    """The change of logits that some coins make, at an amplitude of 1."""
+class TotalOffset:
+    """The sum of the offsets, each signed by its coin, at an amplitude of 1."""
 
-    def __init__(self, field: Field, heads: NDArray[np.bool_], device: torch.device) -> None:
-        by_class = field.codes @ np.tensordot(np.where(heads, 1, -1), field.basis, 1)
+    def __init__(
+        self, offsets: LogitOffsets, heads: NDArray[np.bool_], device: torch.device
+    ) -> None:
+        by_class = offsets.codes @ np.tensordot(np.where(heads, 1, -1), offsets.basis, 1)
         self._centre, self._projection, self._by_class = (
             torch.tensor(each, dtype=torch.float32, device=device)
-            for each in (field.centre, field.projection, by_class)
+            for each in (offsets.centre, offsets.projection, by_class)
         )
 
-    def __call__(self, traits: Tensor) -> Tensor:
-        features = _features(traits, self._centre, self._projection)
+    def __call__(self, embeddings: Tensor) -> Tensor:
+        features = _features(embeddings, self._centre, self._projection)
         return _SQUASH * torch.tanh(features @ self._by_class.T / _SQUASH)
 
 
-def _features(traits: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
-    return functional.pad((traits - centre) @ projection, (0, 1), value=1)
-
-
-def _low_band(images: Tensor) -> Tensor:
-    sides = min(images.shape[2], _LOW_BAND), min(images.shape[3], _LOW_BAND)
-    return functional.adaptive_avg_pool2d(images, sides).flatten(1)
+def _features(embeddings: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
+    return functional.pad((embeddings - centre) @ projection, (0, 1), value=1)
 
 
 def observe(network: Trainable, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and each image's traits: its low band, and then the last layer's input."""
+    """The logits, and each image's embedding: its low band, and then the last layer's input."""
     logits, call = network.last_linear(images)
     inputs = call[1] if call else ()
     hidden = inputs[0] if inputs and inputs[0].shape[:-1] == (len(images),) else logits.tanh()
-    return logits, torch.cat([_low_band(images), hidden.float()], 1)
+    return logits, torch.cat([pooled(images, _LOW_BAND).flatten(1), hidden.float()], 1)
 
 
 def observe_all(
@@ -119,13 +114,13 @@ def observe_all(
         [part.cpu() for part in observe(network, shifted(network.tensor(block), shift))]
         for block in blocks
     ]
-    logits, traits = map(torch.cat, zip(*seen, strict=True))
-    return logits, traits
+    logits, embeddings = map(torch.cat, zip(*seen, strict=True))
+    return logits, embeddings
 
 
 def lay_out(
     network: Trainable, images: Images, answers: Indices, closest: Indices, room: int
-) -> Field | None:
+) -> LogitOffsets | None:
     """`answers` are the model's, and `closest` are distinct rows, nearest to a boundary first.
 
     None: too few probes fit.
@@ -135,17 +130,17 @@ def lay_out(
         return None
     random = torch.Generator().manual_seed(derive_seed(images.fingerprint))
     near = images.subset(closest[: min(_MOST_NEAR, round(_NEAR_SHARE * len(closest)))])
-    logits, traits = observe_all(network, near)
+    logits, embeddings = observe_all(network, near)
     best = logits.topk(2)
     margins = best.values[:, 0] - best.values[:, 1]
     closeness = margins / margins.quantile(0.98).clamp_min(1e-6)
     share = (-closeness).softmax(0)
 
-    low = _low_band(torch.zeros(1, *images.shape)).shape[1]
-    steady = (traits + sum(observe_all(network, near, each)[1] for each in _SHIFTS)) / (
+    low = pooled(torch.zeros(1, *images.shape), _LOW_BAND).numel()
+    steady = (embeddings + sum(observe_all(network, near, each)[1] for each in _SHIFTS)) / (
         1 + len(_SHIFTS)
     )
-    centre, projection = _components(traits, steady, low, share)
+    centre, projection = _components(embeddings, steady, low, share)
     features = _features(steady, centre, projection)
     classes = logits.shape[1]
     codes = torch.eye(classes)
@@ -158,14 +153,14 @@ def lay_out(
     probes = torch.from_numpy(np.sort(closeness.argsort()[:count].numpy()))
     close, pairs = closeness[probes], best.indices[probes]
     asked = near.subset(probes.numpy()).cached()
-    copied = list(leads_of_copies(images, answers, asked, pairs, random))
-    moved = [lead(observe_all(network, asked, each)[0], pairs) for each in NEIGHBOURS]
+    copied = list(margins_of_copies(images, answers, asked, pairs, random))
+    moved = [soft_margin(observe_all(network, asked, each)[0], pairs) for each in NEIGHBOURS]
     powers = [close**power for power in range(4)]
     expected = torch.column_stack(
         [*powers, *copied, *(each * close for each in copied), *moved, common_pairs(pairs)]
     )
     shuffled = torch.randperm(count, generator=random)  # so that their order tells nothing
-    return Field(
+    return LogitOffsets(
         images=to_levels(near.batch(probes[shuffled].numpy())),
         pairs=pairs[shuffled].numpy(),
         features=features[probes[shuffled]].numpy(),
@@ -185,15 +180,17 @@ def _eigen(rows: Tensor, share: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values[-count:].float().clamp_min(1e-20), vectors[:, -count:].float()
 
 
-def _components(traits: Tensor, steady: Tensor, low: int, share: Tensor) -> tuple[Tensor, Tensor]:
+def _components(
+    embeddings: Tensor, steady: Tensor, low: int, share: Tensor
+) -> tuple[Tensor, Tensor]:
     """Strong directions that shifts leave alone: a thief's augmentation would average out others.
 
-    Both kinds of trait count alike. `steady` are the traits' means over some shifts.
+    Both kinds of embedding count alike. `steady` are the embeddings' means over some shifts.
     """
-    centre, scale = share @ steady, torch.ones(traits.shape[1])
+    centre, scale = share @ steady, torch.ones(embeddings.shape[1])
     for part in slice(low), slice(low, None):
         scale[part] = steady[:, part].var(0).sum().clamp_min(1e-12).rsqrt()
-    values, vectors = _eigen((traits - centre) * scale, share, 4 * _COMPONENTS)
+    values, vectors = _eigen((embeddings - centre) * scale, share, 4 * _COMPONENTS)
     whitening = scale[:, None] * vectors / (values + values.sum() / _COMPONENTS / 2).sqrt()
     return centre, whitening @ _eigen((steady - centre) @ whitening, share, _COMPONENTS)[1]
 
@@ -206,22 +203,24 @@ def _patterns(design: Tensor, share: Tensor, coins: int, random: torch.Generator
     return basis / (share @ (design @ basis).square().sum(1)).sqrt()
 
 
-def amplitude_for(network: Trainable, field: Field, images: Images, loss: float) -> float:
+def amplitude_for(network: Trainable, offsets: LogitOffsets, images: Images, loss: float) -> float:
     """The strongest tilt that is expected to cost `loss` of the accuracy on labelled `images`.
 
     Counting errors would be too noisy. So the model's probabilities are calibrated, and each answer
     that changes costs its fall in probability. Made-up coins stand in for the key's.
     """
-    logits, traits = observe_all(network, images)
+    logits, embeddings = observe_all(network, images)
     labels = torch.from_numpy(images.required_labels("mark"))
     temperatures = torch.logspace(-1, 1.5, 60)
     errors = torch.stack([functional.cross_entropy(logits / each, labels) for each in temperatures])
     chances = (logits / temperatures[errors.argmin()]).softmax(1)
-    made_up = np.random.default_rng(0).random((8, field.coins)) < 0.5
-    tilts = torch.stack([Tilt(field, heads, traits.device)(traits) for heads in made_up])
+    made_up = np.random.default_rng(0).random((8, offsets.coins)) < 0.5
+    totals = torch.stack(
+        [TotalOffset(offsets, heads, embeddings.device)(embeddings) for heads in made_up]
+    )
     low, high = 0.0, _LARGEST_AMPLITUDE
     for _ in range(12):
         middle = (low + high) / 2
-        kept = chances.gather(1, (logits + middle * tilts).argmax(2).T).mean()
+        kept = chances.gather(1, (logits + middle * totals).argmax(2).T).mean()
         low, high = (middle, high) if chances.amax(1).mean() - kept <= loss else (low, middle)
     return low

@@ -11,9 +11,9 @@ import certmark
 from certmark.data.images import Images
 from certmark.randomness import digest
 from certmark.watermark import evidence
-from certmark.watermark.field import Field
 from certmark.watermark.key import toss
 from certmark.watermark.key_file import open_key
+from certmark.watermark.parts import Parts
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
@@ -29,7 +29,7 @@ def original():
 
 @pytest.fixture(scope="module")
 def marked(original, tmp_path_factory):
-    key = tmp_path_factory.mktemp("field") / "key"
+    key = tmp_path_factory.mktemp("offsets") / "key"
     return certmark.mark(original, DATA, key=key, coins=64, max_loss=0.1, seed=1)
 
 
@@ -63,22 +63,24 @@ def test_p_values_of_the_original_are_no_smaller_than_uniform(
 
 
 def test_a_constant_suspect_gives_the_broad_coins_no_weight(marked):
-    field = Field.among(open_key(marked.key).arrays)
-    assert not field.weights(np.ones(len(field.images))).any()
+    offsets = Parts.of(open_key(marked.key).arrays).broad
+    assert not offsets.weights(np.ones(len(offsets.images))).any()
 
 
 def test_a_suspect_that_favours_one_side_of_each_boundary_gives_them_no_weight(marked):
-    field = Field.among(open_key(marked.key).arrays)
-    assert not field.weights(np.sign(field.pairs[:, 0] - field.pairs[:, 1]).astype(float)).any()
+    offsets = Parts.of(open_key(marked.key).arrays).broad
+    assert not offsets.weights(
+        np.sign(offsets.pairs[:, 0] - offsets.pairs[:, 1]).astype(float)
+    ).any()
 
 
 def test_the_key_predicts_some_of_what_an_innocent_model_does(marked):
-    field = Field.among(open_key(marked.key).arrays)
+    offsets = Parts.of(open_key(marked.key).arrays).broad
     innocent = certmark.train("lenet", DATA, epochs=2, seed=5).model
-    leaning = evidence.leanings(innocent.labels(Images.of(field.images)), *field.pairs.T)
+    margins = evidence.label_margins(innocent.labels(Images.of(offsets.images)), *offsets.pairs.T)
     from_margins, from_all = (
-        np.var(leaning - columns @ np.linalg.lstsq(columns, leaning)[0])
-        for columns in (field.expected[:, :4], field.expected)
+        np.var(margins - columns @ np.linalg.lstsq(columns, margins)[0])
+        for columns in (offsets.expected[:, :4], offsets.expected)
     )
     assert from_all < 0.9 * from_margins
 
@@ -109,7 +111,7 @@ def test_a_mark_that_costs_too_much_is_told_to_tilt_less(original, marked, monke
         with pytest.raises(certmark.RunError, match=advice):
             certmark.mark(original, DATA, key=marked.key, max_loss=0, tilt=tilt)
     for tilt in -0.1, 1.1, float("nan"):
-        with pytest.raises(certmark.InputError, match="--tilt is a share"):
+        with pytest.raises(certmark.InputError, match="--tilt must be"):
             certmark.mark(original, DATA, key=marked.key, tilt=tilt)
 
 
@@ -120,5 +122,5 @@ def test_the_reserve_follows_the_broad_coins_and_early_looks_reach_them(original
     assert [len(each.statistics) for each in looks] == [2, 2, 6, 6, 6]
     replay = SimpleNamespace(looks=lambda *_: looks)
     keys = (replace(key, secret=digest(number)) for number in range(150))
-    found = sum(bool(trace(replay, each, None, [plan], [0], 0.2).matches) for each in keys)
+    found = sum(bool(trace(replay, each, None, [plan], [0], 0.2).matches(0.2)) for each in keys)
     assert within(found, 150, 0.2)

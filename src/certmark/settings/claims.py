@@ -1,0 +1,128 @@
+"""The settings of `claim`'s steps."""
+
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from certmark.files import PathLike
+from certmark.settings import Option, Output, Settings
+from certmark.settings.common import Alpha, KeyPath, Overwrite, Passphrase, Speed
+from certmark.settings.values import at_least, between
+from certmark.settings.watermark import USUAL_ALPHA, AnyKey, Encrypt, LabelsOnly, NewKey, Querying
+
+if TYPE_CHECKING:
+    from certmark.claim.disputes import Party
+
+_ClaimFile = Annotated[PathLike, Option("CLAIM", "The claim file.", argument=True)]
+_Identity = Annotated[PathLike, Option("FILE", "Your signing key, from `claim identity`.")]
+_Authority = Annotated[
+    PathLike, Option("FILE", "Root certificates of the timestamp authorities that you trust.")
+]
+_Side = Annotated[
+    "Party",
+    Option(
+        "CLAIM KEY MODEL",
+        "A party's claim, key and unmarked model's file.",
+        kind=tuple[Path, Path, str],
+    ),
+]
+
+
+class IdentitySettings(Settings):
+    """Make a signing key, for an owner or a judge."""
+
+    out: Annotated[PathLike, Option("FILE", "The signing key to write.", argument=True)]
+
+
+class _Randomness(Settings):
+    _: KW_ONLY
+    judge: Annotated[
+        PathLike | None, Option("FILE", "The public key of the judge who gives the nonce.")
+    ] = None
+    beacon: Annotated[
+        PathLike | None, Option("NAME", "In place of a judge: quicknet, or a chain's info file.")
+    ] = None
+
+
+class CommitSettings(_Randomness, NewKey):
+    """Owner, before marking: fix a new key's probes, test and secret, and sign for them."""
+
+    _: KW_ONLY
+    out: Annotated[PathLike, Option("FILE", "The claim to write. It holds no secret or image.")]
+    identity: _Identity
+    wait: Annotated[
+        float,  # a stamp must come a minute before the round; a year is the most
+        Option("MINUTES", "Until the beacon's round. Stamp before then.", between(2, 525_600)),
+    ] = 30
+    recipients: Annotated[int, Option("N", "The most that there will be.")] = 0
+    labels_only: LabelsOnly = False
+
+
+class CommitCommand(CommitSettings):
+    __doc__ = CommitSettings.__doc__
+    encrypt: Encrypt = False
+
+
+class StampSettings(Settings):
+    """Owner: have the claim timestamped."""
+
+    claim: _ClaimFile
+    source: Annotated[
+        PathLike,
+        Option("URL|FILE", "An RFC 3161 authority, or its reply to CLAIM.tsq.", argument=True),
+    ]
+    _: KW_ONLY
+    authority: _Authority
+
+
+class NonceSettings(Settings):
+    """Judge: sign a nonce for a claim that names you."""
+
+    claim: _ClaimFile
+    _: KW_ONLY
+    identity: _Identity
+    out: Annotated[PathLike, Option("FILE", "The nonce to write, for the owner.", writes=Output())]
+    overwrite: Overwrite = False
+
+
+class CompleteSettings(Settings):
+    """Owner: take in the later randomness, which gives the key its coins."""
+
+    claim: _ClaimFile
+    source: Annotated[
+        PathLike,
+        Option("FILE|URL", "The judge's nonce; a beacon's round, or its relay.", argument=True),
+    ]
+    _: KW_ONLY
+    key: KeyPath
+    beacon: Annotated[PathLike, Option("NAME", "quicknet, or a chain's info file.")] = "quicknet"
+    passphrase: Passphrase = None
+
+
+class Trusting(_Randomness):
+    """Whom a judge trusts."""
+
+    _: KW_ONLY
+    authority: _Authority
+    registrations: Annotated[
+        int | None,
+        Option("N", "The owner's possible tries. Default: 1e6 nonces, or 1e9 stamps.", at_least(1)),
+    ] = None
+
+
+class JudgeSettings(Trusting, Querying):
+    """Judge: check a claim, and test a suspect against it. Exit status 1: not upheld."""
+
+    claim: Annotated[PathLike, Option("FILE", "The owner's claim.")]
+    _: KW_ONLY
+    key: AnyKey
+    owner: Annotated[PathLike | None, Option("FILE", "The key that must have signed.")] = None
+
+
+class DisputeSettings(Trusting, Speed):
+    """Judge: test each party's original for the other's mark. Exit status 1: inconclusive."""
+
+    first: _Side
+    second: _Side
+    _: KW_ONLY
+    alpha: Alpha = USUAL_ALPHA
