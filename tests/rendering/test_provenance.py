@@ -7,7 +7,7 @@ import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from certmark.cli.output import Reporting
+from certmark.cli.reporting import Reporting
 from certmark.rendering.provenance import Provenance, printable
 
 PART = st.text("ab1:=&@%.-_+", max_size=6)
@@ -63,6 +63,6 @@ def test_the_command_repeats_each_kind_of_option_as_it_was_given():
         flag: bool = False,
         unused: int = 3,
     ):
-        return Reporting(context, None).provenance().command
+        return Reporting(context).provenance().command
 
     assert app(given.split(), prog_name="certmark", standalone_mode=False) == f"certmark {given}"

@@ -1,7 +1,9 @@
 """Making a command from a job's settings class."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, redirect_stdout
 from dataclasses import MISSING
 from operator import attrgetter
 from pathlib import Path
@@ -10,9 +12,10 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 
 import certmark
-from certmark.cli.output import Reporting, printer, run
 from certmark.cli.passphrases import passphrase_for
+from certmark.cli.reporting import Reporting
 from certmark.errors import InputError
+from certmark.rendering.saving import as_json, as_saved
 from certmark.settings import Option, Setting, Settings
 from certmark.settings.common import MODEL, Overwrite
 from certmark.settings.models import EndpointSettings, ModelSettings
@@ -65,30 +68,37 @@ def command(
                 if each.option.default or (source and source.name == "COMMANDLINE"):
                     parse, value = each.option.parse, values[name]
                     given[group][each.name] = parse(each.flag, value) if parse else value
-            fields = given["job"]
-            show = printer(describe, values["json"], ending)
-            if announces:
-                fields[announces] = show
+            fields, reporting, stdout = given["job"], Reporting(context), sys.stdout
 
-            def job() -> Any:
-                if "model" in given:
-                    fields["model"] = _open_model(fields["model"], given["model"], given["url"])
-                if "key" in fields and any(each.name == "passphrase" for each in own):
-                    encrypt = fields.pop("encrypt", False)
-                    fields["passphrase"] = passphrase_for(Path(fields["key"]), encrypt=encrypt)
-                target = call or describe.__name__
-                function = attrgetter(target)(certmark) if isinstance(target, str) else target
-                return function(**fields)
+            def show(result: Result) -> None:
+                saved = report and (values["json"] or reporting.page)
+                provenance = reporting.provenance() if saved else None
+                if values["json"]:
+                    lines = [as_json(as_saved(result, provenance) if provenance else result)]
+                else:
+                    notes = [f"Note: {note}." for note in getattr(result, "notes", ())]
+                    lines = [*describe(result), *notes, *([ending(result)] if ending else [])]
+                print(*lines, sep="\n", file=stdout, flush=True)  # before the page can fail
+                if provenance:
+                    reporting.write(result, provenance)
 
-            reporting = Reporting(context, values["report"], values.get("data")) if report else None
-            result = run(
-                job,
-                None if announces else describe,
-                values["json"],
-                shared=settings.shared,
-                ending=ending,
-                reporting=reporting,
-            )
+            # Whatever the user's model prints must not end up in the JSON.
+            with redirect_stdout(sys.stderr), ExitStack() as held:
+                with certmark.distributed() if settings.shared else nullcontext() as team:
+                    if team:
+                        team.from_leader(lambda: reporting.take_page(held))
+                    else:
+                        reporting.take_page(held)
+                    if "model" in given:
+                        fields["model"] = _open_model(fields["model"], given["model"], given["url"])
+                    if "key" in fields and any(each.name == "passphrase" for each in own):
+                        encrypt = fields.pop("encrypt", False)
+                        fields["passphrase"] = passphrase_for(Path(fields["key"]), encrypt=encrypt)
+                    target = call or describe.__name__
+                    function = attrgetter(target)(certmark) if isinstance(target, str) else target
+                    result = function(**fields, **({announces: show} if announces else {}))
+                if not announces and (team is None or team.leads):
+                    show(result)
             if succeeded and not succeeded(result):
                 raise typer.Exit(1)
 
