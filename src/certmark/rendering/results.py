@@ -63,6 +63,7 @@ class Verification(Saved):
     mapping_by: Literal["procedure", "owner"] = "procedure"
     suspect_classes: tuple[str, ...] = ()
     decoys: Count = 0
+    refused: Count = 0
     reserve: bool = False
     stopped_early: bool = False
     spread: Spread | None = None
