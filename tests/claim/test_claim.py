@@ -20,9 +20,10 @@ import certmark
 from certmark import InputError, RunError, claim
 from certmark.claim import registering
 from certmark.claim.beacon import QUICKNET
-from certmark.claim.record import Broken, Claim, secret_hash, statement_id
+from certmark.claim.record import Broken, Claim, Nonce, secret_hash, statement_id
 from certmark.claim.signing import read_private
 from certmark.randomness import digest
+from certmark.settings.watermark import Querying
 from certmark.watermark.evidence import log10_p
 from certmark.watermark.key import Recipient, toss
 from certmark.watermark.key_file import KeyFile, open_key
@@ -261,7 +262,11 @@ def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data,
 def fitted(court, honest, victim):
     """The best of thousands of secrets against someone else's model, once the nonce is known."""
     key = open_key(honest.key)
-    weights = Unlearning().examine(key.arrays, open_suspect(victim, "cpu", False)).statistics
+    weights = (
+        Unlearning()
+        .examine(key.arrays, open_suspect(Querying(victim, device="cpu"), False))
+        .statistics
+    )
     secrets = [digest(number) for number in range(5000)]
     heads = np.stack([toss(each, key.origin, len(weights[0])) for each in secrets])
     return replace(key, secret=secrets[log10_p(weights, heads).argmin()], recipients=())
@@ -282,8 +287,8 @@ def test_an_owner_who_tries_thousands_of_secrets_fails(court, honest, victim, fi
     edited(forged, forged, timestamp=None)
     restamp(court, forged)
     assert "did not sign this nonce" in judged(court, honest, victim, **run).reason
-    fresh = registering.issue_nonce(read_private(court.folder / "judge"), Claim.read(forged))
-    edited(forged, forged, nonce=fresh)
+    fresh = claim.nonce(forged, identity=court.folder / "judge", out=tmp_path / "nonce").out
+    edited(forged, forged, nonce=Nonce.model_validate_json(fresh.read_text()))
     result = judged(court, honest, victim, **run)
     assert result.verdict is not None and not result.upheld and "no evidence" in result.reason
 
@@ -423,11 +428,13 @@ def test_a_beacon_gives_the_coins_only_from_its_named_later_round(
 
     def clock(minutes):
         now = datetime.now(UTC) + timedelta(minutes=minutes)
-        monkeypatch.setattr(registering, "datetime", SimpleNamespace(now=lambda _: now))
+        stopped = SimpleNamespace(now=lambda _: now, fromtimestamp=datetime.fromtimestamp)
+        for module in "registering", "beacon":
+            monkeypatch.setattr(f"certmark.claim.{module}.datetime", stopped)
 
     clock(60)
-    with on_loopback(lambda path, _: beacon.pulse(int(path[8:])).read_bytes()) as url:
-        claim.complete(files.claim, url, **run)
+    with on_loopback(lambda path, _: beacon.pulse(int(path[8:-4])).read_bytes()) as url:
+        claim.complete(files.claim, f"{url}?a=b", **run)
     result = judged(court, files, victim, beacon=beacon.info)
     assert all(check.passed for check in result.checks) and result.registrations == 10**9
     for nonces, allowed in (1, 10**9), (10**12, 10**12):

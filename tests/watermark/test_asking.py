@@ -14,6 +14,7 @@ import certmark
 from certmark import InputError, RunError
 from certmark.data.images import to_batch
 from certmark.randomness import digest
+from certmark.settings.watermark import Querying
 from certmark.watermark.evidence import log10_p
 from certmark.watermark.key import toss
 from certmark.watermark.key_file import open_key
@@ -33,7 +34,7 @@ def one_in(count):
 
 
 def refusing(model, refuses, filler=0.0, **options):
-    suspect = open_suspect(model, "cpu", False, **options)
+    suspect = open_suspect(Querying(model, device="cpu"), False, **options)
 
     def buy(images):
         answers, refused = suspect.model.query(images), refuses(images)

@@ -53,8 +53,11 @@ def test_disguised_scores_do_not_hide_the_mark(marked, disguise):
 
 def test_the_reserve_does_not_make_a_mark_count_as_strong():
     """84 of the usual test's 89 coins give only 1e-19, whatever the reserve does."""
-    worn = Trial(0.8, followed=116, coins=121, right=1, reserve_followed=32, reserved=32)
-    assert not worn.strong and replace(worn, reserve_followed=28).strong
+    worn = Trial(0.8, followed=np.arange(121) >= 5, usual=89, right=1)
+    assert (
+        not worn.strong
+        and replace(worn, followed=~np.isin(range(121), [0, *range(117, 121)])).strong
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 4, 100])
@@ -112,7 +115,9 @@ def test_no_copy_is_replaced_unasked_and_the_original_never(owner, data, marked,
     theirs = shutil.copy(marked.out, tmp_path / "acme.safetensors")
     with pytest.raises(InputError, match="--overwrite"):
         certmark.mark(owner.module, data, out=theirs, recipient="Bolt", **run)
-    torch.save({"state_dict": owner.module.state_dict()}, tmp_path / "original.pt")
+    torch.save(
+        {"model": owner.module.state_dict(), "ema": load_file(theirs)}, tmp_path / "original.pt"
+    )
     for original in tmp_path / "original.pt", shutil.copy(owner.weights, tmp_path):
         with pytest.raises(InputError, match="holds the unmarked model"):
             certmark.mark(owner.module, data, out=original, overwrite=True, **run)

@@ -90,8 +90,8 @@ def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
 ):
     amplitudes, saved = [], marked.key.read_bytes()
 
-    def stop(*_, tilt, **__):
-        amplitudes.append(tilt[1])
+    def stop(*given):
+        amplitudes.append(given[-1].amplitude)
         raise KeyboardInterrupt
 
     monkeypatch.setattr("certmark.watermark.schemes.unlearning.embed", stop)

@@ -10,6 +10,7 @@ import certmark
 from certmark.data.images import to_batch
 from certmark.models.answers import Answers
 from certmark.randomness import digest
+from certmark.settings.watermark import Querying
 from certmark.watermark import evidence, looks, tracing
 from certmark.watermark.key import Key, toss
 from certmark.watermark.parts import Parts
@@ -115,7 +116,9 @@ class Replay(Unlearning):
 
     def __init__(self, key, model, plan):
         self.found = list(
-            looks.take_looks(Parts.of(key.arrays), open_suspect(model, "cpu", True), plan)
+            looks.take_looks(
+                Parts.of(key.arrays), open_suspect(Querying(model, device="cpu"), True), plan
+            )
         )
 
     def looks(self, *_):

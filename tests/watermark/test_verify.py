@@ -14,7 +14,7 @@ from torch.nn import functional
 import certmark
 from certmark import InputError, RunError
 from certmark.data.framing import Framing
-from certmark.watermark.alignment import Observations, align, unmoved
+from certmark.watermark.alignment import align, unmoved
 from certmark.watermark.key_file import open_key
 from certmark.watermark.probes import coins_for
 
@@ -90,8 +90,8 @@ def test_one_control_for_each_class_undoes_any_shuffle(classes, seed):
     ours, own = random.permutation(classes), np.arange(classes)
     probes = np.c_[own, (own + 1) % classes]
     said = np.append(own, probes[own, random.integers(2, size=classes)])
-    seen = Observations(ours.argsort()[said], np.r_[np.c_[own, own], probes])
-    assert align(seen, unmoved(classes, classes, (), ())) == tuple(ours)
+    seen = (ours.argsort()[said], np.r_[np.c_[own, own], probes])
+    assert align(*seen, unmoved(classes, classes, (), ())) == tuple(ours)
 
 
 def test_a_mapping_by_hand_is_recorded_as_the_owners(stolen, marked, plain, cli):

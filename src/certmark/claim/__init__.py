@@ -6,7 +6,7 @@ The owner calls `commit`, `stamp` and `complete`, and only then `certmark.mark`.
 
 from certmark.claim.disputes import Party, dispute
 from certmark.claim.judging import judge
-from certmark.claim.registering import commit, complete, nonce, stamp
-from certmark.claim.signing import identity
+from certmark.claim.registering import commit, complete, stamp
+from certmark.claim.signing import identity, nonce
 
 __all__ = ["Party", "commit", "complete", "dispute", "identity", "judge", "nonce", "stamp"]

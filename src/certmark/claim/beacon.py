@@ -5,15 +5,18 @@ import math
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from py_arkworks_bls12381 import GT, G1Point, G2Point
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from certmark.claim.fetching import exchange
 from certmark.claim.record import Broken, Claim, Hex, Round, read_small
 from certmark.claim.timestamps import Stamp
-from certmark.errors import reading
+from certmark.errors import InputError, RunError, reading
 from certmark.files import PathLike
 from certmark.randomness import digest
+from certmark.urls import is_url
 
 DOMAIN = b"BLS_SIG_BLS12381G1_XMD:SHA-256_SSWU_RO_NUL_"
 
@@ -79,7 +82,25 @@ def open_beacon(beacon: PathLike) -> Beacon:
         return Beacon.model_validate_json(read_small(Path(beacon), "a chain's description"))
 
 
-def named_round(claim: Claim, beacon: Beacon, stamp: Stamp) -> int:
+def signature_from(source: PathLike, claim: Claim, beacon: Beacon, stamp: Stamp) -> str:
+    """Of the claim's round, from a file or a relay's URL. It is not yet checked."""
+    number = _named_round(claim, beacon, stamp)
+    if not is_url(str(source)):
+        content = read_small(Path(source), "a beacon's round")
+    elif (due := beacon.time_of(number)) > datetime.now(UTC):
+        raise RunError(f"the beacon's round {number} is not due until {due.isoformat()}")
+    else:
+        relay = urlsplit(str(source))
+        base = relay.path.rstrip("/")
+        base += f"/{QUICKNET_PATH}" * (beacon == QUICKNET and not base.endswith(QUICKNET_PATH))
+        content = exchange(relay._replace(path=f"{base}/public/{number}").geturl())
+    try:
+        return Pulse.model_validate_json(content).signature
+    except ValidationError:
+        raise InputError("a beacon's round is JSON with a `round` and a `signature`") from None
+
+
+def _named_round(claim: Claim, beacon: Beacon, stamp: Stamp) -> int:
     """The round that the statement names, if it is of this beacon and comes after the stamp."""
     named = claim.terms.beacon
     assert named is not None
@@ -94,7 +115,7 @@ def named_round(claim: Claim, beacon: Beacon, stamp: Stamp) -> int:
 
 
 def beacon_randomness(claim: Claim, beacon: Beacon, stamp: Stamp) -> str:
-    number = named_round(claim, beacon, stamp)
+    number = _named_round(claim, beacon, stamp)
     if claim.beacon_signature is None:
         raise Broken("the claim has no round from the beacon")
     return beacon.randomness(number, claim.beacon_signature)

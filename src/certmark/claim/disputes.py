@@ -15,10 +15,12 @@ from certmark.errors import InputError
 from certmark.files import PathLike
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
-from certmark.models.user_code import is_url, names_code
+from certmark.models.user_code import names_code
 from certmark.settings import job
 from certmark.settings.claims import DisputeSettings
+from certmark.settings.watermark import Querying
 from certmark.training.trainable import has_weights
+from certmark.urls import is_url
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
 from certmark.watermark.preparing import weights_sha256
@@ -64,36 +66,31 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
         for name, side in zip(_NAMES, sides, strict=True)
         if side.chain.key is None
     ]
+    favours: Literal["first", "second"] | None
     results = []
     for side, other in sides, sides[::-1]:
-        suspect = open_suspect(other.original, device, side.claim.terms.labels_only)
+        suspect = open_suspect(
+            Querying(other.original, device=device), side.claim.terms.labels_only
+        )
         verdict = None if broken else committed_test(side.claim, side.chain, suspect, alpha / 2)
         result = conclude(side.claim, side.chain, verdict)
         untested = broken and side.chain.key is not None
         results.append(replace(result, reason="not tested: " + broken[0]) if untested else result)
     match results[0].upheld, results[1].upheld:
         case True, False:
-            return DisputeResult(
-                "first", "the second original depends on the first's coins", *results
-            )
+            favours, reason = "first", "the second original depends on the first's coins"
         case False, True:
-            return DisputeResult(
-                "second", "the first original depends on the second's coins", *results
-            )
+            favours, reason = "second", "the first original depends on the second's coins"
         case True, True:
-            return DisputeResult(None, "each original depends on the other's coins", *results)
-        case _:
-            why = "; ".join(broken or _too_small(sides, alpha / 2))
-            return DisputeResult(None, why or "neither original shows the other's mark", *results)
-
-
-def _too_small(sides: tuple[_Side, _Side], alpha: float) -> list[str]:
-    """No refusal, since a thief could then block a ruling with a small mark."""
-    return [
-        f"the {name} claim could not be upheld: {lack}"
-        for name, side in zip(_NAMES, sides, strict=True)
-        if (lack := lack_of_coins(side.claim, side.chain, alpha))
-    ]
+            favours, reason = None, "each original depends on the other's coins"
+        case _:  # A small mark is not refused, since a thief could then block a ruling with one.
+            small = [
+                f"the {name} claim could not be upheld: {lack}"
+                for name, side in zip(_NAMES, sides, strict=True)
+                if not broken and (lack := lack_of_coins(side.claim, side.chain, alpha / 2))
+            ]
+            favours, reason = None, "; ".join(broken + small)
+    return DisputeResult(favours, reason or "neither original shows the other's mark", *results)
 
 
 def _side(party: Party, trust: Trust, device: str) -> _Side:

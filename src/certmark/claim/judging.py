@@ -17,7 +17,13 @@ from certmark.watermark.parts import Parts
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
-from certmark.watermark.verify import VerifyResult, probes_within, querying, verdict
+from certmark.watermark.verify import (
+    VerifyResult,
+    add_decoys,
+    keeping_answers,
+    open_suspect,
+    verdict,
+)
 
 _SUPPLIED_NOTE = (
     "the owner has known the coins since the claim was completed, and could plant them in any "
@@ -58,8 +64,9 @@ def judge(settings: JudgeSettings) -> JudgeResult:
         return conclude(held, chain, None)
     if lack := lack_of_coins(held, chain, alpha):
         raise InputError(f"no suspect could be accused: {lack}")
-    with querying(settings, chain.key, "judge", held.terms.labels_only) as suspect:
-        probes = probes_within(settings.queries, suspect)
+    suspect = open_suspect(settings, held.terms.labels_only)
+    probes = add_decoys(suspect, settings, chain.key, "judge")
+    with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
         return conclude(held, chain, committed_test(held, chain, suspect, alpha, probes))
 
 

@@ -4,35 +4,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from certmark.claim.beacon import (
-    QUICKNET,
-    QUICKNET_PATH,
-    Beacon,
-    Pulse,
-    beacon_randomness,
-    named_round,
-    open_beacon,
-)
+from certmark.claim.beacon import Beacon, beacon_randomness, open_beacon, signature_from
 from certmark.claim.fetching import exchange
-from certmark.claim.record import (
-    Claim,
-    Nonce,
-    Statement,
-    read_record,
-    read_small,
-    secret_hash,
-    statement_id,
-)
-from certmark.claim.signing import (
-    check_signature,
-    issue_nonce,
-    nonce_randomness,
-    public_hex,
-    read_private,
-    read_public,
-)
+from certmark.claim.record import Claim, Nonce, Statement, read_record, read_small, secret_hash
+from certmark.claim.signing import nonce_randomness, public_hex, read_private, read_public, signed
 from certmark.claim.thresholds import fewest_coins, needed_log10_p, usual_registrations
 from certmark.claim.timestamps import (
     QUERY_TYPE,
@@ -43,23 +18,22 @@ from certmark.claim.timestamps import (
 )
 from certmark.data.images import Shape
 from certmark.errors import InputError, RunError, writing
-from certmark.files import PathLike, check_output, locked, write_atomically
+from certmark.files import check_output, locked, write_atomically
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
 from certmark.models.loading import as_classifier
 from certmark.models.onnx_graph import OnnxBackend
-from certmark.models.user_code import is_url
 from certmark.progress import log
 from certmark.randomness import new_secret
 from certmark.settings import job
-from certmark.settings.claims import CommitSettings, CompleteSettings, NonceSettings, StampSettings
-from certmark.settings.watermark import USUAL_ALPHA, MarkSettings
+from certmark.settings.claims import CommitSettings, CompleteSettings, StampSettings
+from certmark.settings.watermark import USUAL_ALPHA, MarkSettings, NewKey
+from certmark.urls import is_url
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
 from certmark.watermark.parts import Parts
 from certmark.watermark.preparing import prepare, weights_sha256
 from certmark.watermark.recipients import slot_record
-from certmark.watermark.scheme import Job
 from certmark.watermark.schemes.unlearning import Unlearning
 
 _SPARE_COINS = 8  # for coins that the model does not follow, and for several statistics
@@ -81,13 +55,6 @@ class Registered:
     complete: bool = False
 
 
-@dataclass(frozen=True)
-class Issued:
-    out: Path
-    claim_id: str
-    owner: str
-
-
 @job(CommitSettings)
 def commit(settings: CommitSettings) -> Registered:
     """Fix the probes, the test and the secret of a new key, and sign for them in the claim `out`.
@@ -95,34 +62,26 @@ def commit(settings: CommitSettings) -> Registered:
     The coins will also depend on a nonce from `judge`, a public key's file, or on the round of
     `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
     """
-    judge, beacon, recipients, key = (
-        settings.judge,
-        settings.beacon,
-        settings.recipients,
-        settings.key,
-    )
+    judge, beacon, slots = settings.judge, settings.beacon, 1 + settings.recipients
     if (judge is None) == (beacon is None):
         raise InputError("name where the later randomness comes from: --judge or --beacon")
-    if not 0 <= recipients < MOST_SLOTS:
-        raise InputError(f"--recipients is from 0 to {MOST_SLOTS - 1:,}, not {recipients}")
+    if not 1 <= slots <= MOST_SLOTS:
+        raise InputError(f"--recipients is from 0 to {MOST_SLOTS - 1:,}, not {slots - 1}")
     signer, chain = read_private(settings.identity), None if beacon is None else open_beacon(beacon)
     judge_key = None if judge is None else read_public(judge)
-    file = KeyFile(Path(key), settings.passphrase)
+    file = KeyFile(Path(settings.key), settings.passphrase)
     if file.path.exists():
-        raise InputError(f"{key} exists, and a key cannot gain a claim later; name a new one")
-    path = check_output(settings.out, inputs=[check_output(key)])
+        raise InputError(f"{file.path} exists, and a key cannot gain a claim later; name another")
+    path = check_output(settings.out, inputs=[check_output(file.path)])
     _require_new(path)
     original = as_classifier(settings.model, settings.device)
     model_sha256 = weights_sha256(original, "mark")
-    prepared = prepare(original, original.open_data(settings.data), settings)
-    train, held_out = prepared.division.train, prepared.held_out
-    sizes = MarkSettings(original, train, key=key, coins=settings.coins, reserve=settings.reserve)
-    chance = new_secret("choices", None)
-    marking = Job(sizes, original, train, held_out.tune, len(held_out.report), chance)
+    shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
+    marking, _ = prepare(MarkSettings(**shared), original, original.open_data(settings.data))
     made = Key(Unlearning.name, Unlearning().select(marking), model_sha256, new_secret("key", None))
-    needed = _needed_evidence(made, 1 + recipients, by_beacon=chain is not None)
-    graph = _code_free(original, train.shape)
-
+    needed = _needed_evidence(made, slots, by_beacon=chain is not None)
+    graph = _code_free(original, marking.images.shape)
+    due = datetime.now(UTC) + timedelta(minutes=settings.wait)
     statement = Statement(
         owner=public_hex(signer),
         model_sha256=model_sha256,
@@ -131,16 +90,12 @@ def commit(settings: CommitSettings) -> Registered:
         probes=made.commitment.hex(),
         secret=secret_hash(made.secret),
         labels_only=settings.labels_only,
-        slots=1 + recipients,
+        slots=slots,
         judge=judge_key,
-        beacon=chain.round_from(datetime.now(UTC) + timedelta(minutes=settings.wait))
-        if chain
-        else None,
-    ).model_dump_json()
-    claim = Claim(statement=statement, signature=signer.sign(statement_id(statement)).hex())
-    registration = Registration(
-        statement=claim.id.hex(), slots=1 + recipients, needed_log10_p=needed
+        beacon=chain.round_from(due) if chain else None,
     )
+    claim = signed(signer, statement)
+    registration = Registration(statement=claim.id.hex(), slots=slots, needed_log10_p=needed)
     with writing(slot_record(made)):
         slot_record(made).mkdir(parents=True, exist_ok=True)
     with locked(path, wait=True):
@@ -184,11 +139,8 @@ def stamp(settings: StampSettings) -> Registered:
 
     It is checked as a judge will, against the root certificates in `authority`.
     """
-    path, source, roots = (
-        Path(settings.claim),
-        settings.source,
-        read_authorities(settings.authority),
-    )
+    path, source = Path(settings.claim), settings.source
+    roots = read_authorities(settings.authority)
     with locked(path):
         held = Claim.read(path)
         if held.timestamp is not None:
@@ -204,18 +156,6 @@ def stamp(settings: StampSettings) -> Registered:
     return _progress(path, stamped)
 
 
-@job(NonceSettings)
-def nonce(settings: NonceSettings) -> Issued:
-    """For a judge: sign a nonce for a claim that names you. Each counts as one registration."""
-    held, signer = Claim.read(Path(settings.claim)), read_private(settings.identity)
-    path = Path(settings.out)
-    check_signature(held)
-    if held.terms.judge != public_hex(signer):
-        raise InputError(f"{settings.claim} does not name {settings.identity} as its judge")
-    write_atomically(path, issue_nonce(signer, held).model_dump_json(indent=1).encode())
-    return Issued(path, held.id.hex(), held.terms.owner)
-
-
 @job(CompleteSettings)
 def complete(settings: CompleteSettings) -> Registered:
     """Give the key its coins, from the judge's nonce file, or a beacon's round or relay's URL."""
@@ -228,7 +168,7 @@ def complete(settings: CompleteSettings) -> Registered:
         randomness = nonce_randomness(held, held.terms.judge or "")
     else:
         chain = open_beacon(settings.beacon)
-        signature = _pulse(source, chain, named_round(held, chain, stamped)).signature
+        signature = signature_from(source, held, chain, stamped)
         held = held.model_copy(update={"beacon_signature": signature})
         randomness = beacon_randomness(held, chain, stamped)
 
@@ -243,21 +183,6 @@ def complete(settings: CompleteSettings) -> Registered:
 
     KeyFile(Path(key), settings.passphrase).amend(with_coins)
     return _progress(path, held, chain)
-
-
-def _pulse(source: PathLike, chain: Beacon, number: int) -> Pulse:
-    if not is_url(str(source)):
-        content = read_small(Path(source), "a beacon's round")
-    elif (due := chain.time_of(number)) > datetime.now(UTC):
-        raise RunError(f"the beacon's round {number} is not due until {due.isoformat()}")
-    else:
-        base = str(source).rstrip("/")
-        base += f"/{QUICKNET_PATH}" * (chain == QUICKNET and not base.endswith(QUICKNET_PATH))
-        content = exchange(f"{base}/public/{number}")
-    try:
-        return Pulse.model_validate_json(content)
-    except ValidationError:
-        raise InputError("a beacon's round is JSON with a `round` and a `signature`") from None
 
 
 def _original_path(claim: Path) -> Path:

@@ -8,12 +8,12 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from certmark.claim.record import Broken, Claim, Nonce, read_small
+from certmark.claim.record import Broken, Claim, Nonce, Statement, read_small, statement_id
 from certmark.errors import InputError, reading
 from certmark.files import PathLike, check_output, write_atomically
 from certmark.randomness import digest
 from certmark.settings import job
-from certmark.settings.claims import IdentitySettings
+from certmark.settings.claims import IdentitySettings, NonceSettings
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,13 @@ class Identity:
     private: Path
     public: Path
     public_key: str
+
+
+@dataclass(frozen=True)
+class Issued:
+    out: Path
+    claim_id: str
+    owner: str
 
 
 @job(IdentitySettings)
@@ -59,15 +66,28 @@ def public_hex(key: Ed25519PrivateKey) -> str:
     return key.public_key().public_bytes_raw().hex()
 
 
+def signed(owner: Ed25519PrivateKey, statement: Statement) -> Claim:
+    text = statement.model_dump_json()
+    return Claim(statement=text, signature=owner.sign(statement_id(text)).hex())
+
+
 def check_signature(claim: Claim) -> None:
     if not _holds(claim.terms.owner, claim.signature, claim.id):
         raise Broken("the statement was changed after the owner signed it")
 
 
-def issue_nonce(judge: Ed25519PrivateKey, claim: Claim) -> Nonce:
-    """Only the judge can foresee it, and asking again gives the same one."""
+@job(NonceSettings)
+def nonce(settings: NonceSettings) -> Issued:
+    """For a judge: sign a nonce for a claim that names you. Each counts as one registration."""
+    claim, judge = Claim.read(Path(settings.claim)), read_private(settings.identity)
+    check_signature(claim)
+    if claim.terms.judge != public_hex(judge):
+        raise InputError(f"{settings.claim} does not name {settings.identity} as its judge")
+    # Only the judge can foresee it, and asking again gives the same one.
     value = hmac.digest(judge.private_bytes_raw(), digest("nonce", claim.id), "sha256").hex()
-    return Nonce(nonce=value, signature=judge.sign(_nonce_message(claim, value)).hex())
+    made = Nonce(nonce=value, signature=judge.sign(_nonce_message(claim, value)).hex())
+    write_atomically(Path(settings.out), made.model_dump_json(indent=1).encode())
+    return Issued(Path(settings.out), claim.id.hex(), claim.terms.owner)
 
 
 def nonce_randomness(claim: Claim, judge: str) -> str:

@@ -15,8 +15,8 @@ from certmark.settings import claims
 if TYPE_CHECKING:
     from certmark.claim.disputes import DisputeResult
     from certmark.claim.judging import JudgeResult
-    from certmark.claim.registering import Issued, Registered
-    from certmark.claim.signing import Identity
+    from certmark.claim.registering import Registered
+    from certmark.claim.signing import Identity, Issued
 
 steps = Typer(rich_markup_mode=None, help="Evidence for someone who distrusts the owner.")
 

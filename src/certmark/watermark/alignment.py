@@ -6,7 +6,6 @@ independent of the coins as the suspect is.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -28,19 +27,6 @@ _CONTROL_VOTES = 4
 _UNMOVED_VOTES = 1.5  # two classes change places for a control, but not for a stray probe
 
 
-@dataclass(frozen=True)
-class Observations:
-    """What a suspect said of images whose class is known to be one of a pair."""
-
-    labels: Indices
-    pairs: Indices
-    """For a control, its class twice."""
-
-    def share_explained(self, mapping: ClassMap) -> float:
-        explained = (_lookup(mapping)[self.labels, None] == self.pairs).any(1)
-        return float(explained.mean()) if len(explained) else 1.0
-
-
 def unmoved(count: int, classes: int, theirs: Sequence[str], ours: Sequence[str]) -> ClassMap:
     """What holds if nothing was moved: the same name if it answers by name, else the number."""
     if not theirs:
@@ -50,18 +36,21 @@ def unmoved(count: int, classes: int, theirs: Sequence[str], ours: Sequence[str]
     return tuple(places.get(name_key(name)) for name in theirs)
 
 
-def align(seen: Observations, expected: ClassMap) -> ClassMap:
-    """The one-to-one pairing that explains the most answers. Spare classes join their likest."""
+def align(labels: Indices, pairs: Indices, expected: ClassMap) -> ClassMap:
+    """The one-to-one pairing that explains the most answers. Spare classes join their likest.
+
+    `pairs` has the two classes that each image may be of, or a control's one class twice.
+    """
     votes: Counter[tuple[int, int]] = Counter()
-    for label, (first, second) in zip(seen.labels.tolist(), seen.pairs.tolist(), strict=True):
+    for label, (first, second) in zip(labels.tolist(), pairs.tolist(), strict=True):
         for own in {first, second}:
             votes[label, own] += _CONTROL_VOTES if first == second else 1
     if not votes:
         return expected
-    ours = np.unique(seen.pairs)
+    ours = np.unique(pairs)
     asked_about = set(ours.tolist())
     kept = [(at, own) for at, own in enumerate(expected) if own is not None and own in asked_about]
-    theirs = np.unique([*seen.labels, *(number for number, _ in kept)])
+    theirs = np.unique([*labels, *(number for number, _ in kept)])
     table = np.zeros((len(theirs), len(ours)), np.float32)
     for (row, column), count in [*votes.items(), *((pair, _UNMOVED_VOTES) for pair in kept)]:
         table[theirs.searchsorted(row), ours.searchsorted(column)] += count
@@ -83,15 +72,11 @@ def checked_mapping(mapping: Sequence[int | None]) -> ClassMap:
 
 def translate(answers: Answers, mapping: ClassMap, classes: int) -> Answers:
     """The answers in our classes. One of ours that the suspect lacks gets its lowest score."""
-    lookup, logits = _lookup(mapping), None
+    # The last entry is the one that the label REFUSED picks.
+    lookup, logits = np.array([*(_NOBODY if e is None else e for e in mapping), REFUSED]), None
     if answers.logits is not None:
         logits = answers.logits.min(1, keepdims=True).repeat(classes, 1)
         for column, own in zip(answers.logits.T, mapping, strict=False):
             if own is not None:
                 np.maximum(logits[:, own], column, out=logits[:, own])
     return Answers(lookup[answers.labels], logits)
-
-
-def _lookup(mapping: ClassMap) -> Indices:
-    """Its last entry is the one that the label REFUSED picks."""
-    return np.array([*(_NOBODY if each is None else each for each in mapping), REFUSED], np.int64)

@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Indices, image_digest, to_batch, to_levels
 from certmark.models.accuracy import accuracy
-from certmark.models.classifier import Classifier
+from certmark.team import current_team
 from certmark.training.augment import shift_and_mirror
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
 from certmark.watermark.offsets import TotalOffset, observe
+from certmark.watermark.scheme import Job
 
 _OTHERS_PER_STEP, _OTHERS_PER_PROBE = 48, 3
 _CPU_PIXELS = 2**20  # a larger batch spends its time waiting for memory
@@ -24,36 +25,22 @@ _UNSHIFTED = 0.6
 _LABEL_WEIGHT = 0.5
 
 
-@dataclass(frozen=True)
-class MarkingSet:
-    probes: Images
-    """Labelled as their coins say."""
-    retained: Indices
+def _retained(job: Job, probes: Images) -> Indices:
     """Rows of the training images on which the model is held to its old logits."""
-    mirror: bool
-
-    @staticmethod
-    def of(
-        classifier: Classifier, images: Images, probes: Images, margin: np.ndarray
-    ) -> "MarkingSet":
-        taken = set(probes.digests)
-        rounded = (
-            image_digest(image) for block in images.blocks() for image in to_batch(to_levels(block))
-        )
-        others = np.flatnonzero([each not in taken for each in rounded])
-        closest_first = others[np.argsort(np.abs(margin[others]), kind="stable")]
-        # Answers near a boundary are the ones that move, so those images come up most often.
-        places = np.linspace(0, 1, 2 * len(others), endpoint=False) ** 2 * len(others)
-        return MarkingSet(
-            probes, closest_first[places.astype(np.int64)], _survives_mirroring(classifier, images)
-        )
+    taken = set(probes.digests)
+    rounded = (to_batch(to_levels(block)) for block in job.images.blocks())
+    others = np.flatnonzero([image_digest(e) not in taken for block in rounded for e in block])
+    closest_first = others[np.argsort(np.abs(job.survey.margin[others]), kind="stable")]
+    # Answers near a boundary are the ones that move, so those images come up most often.
+    places = np.linspace(0, 1, 2 * len(others), endpoint=False) ** 2 * len(others)
+    return closest_first[places.astype(np.int64)]
 
 
-def _survives_mirroring(classifier: Classifier, images: Images) -> bool:
+def _survives_mirroring(job: Job) -> bool:
     """If the model does, a thief can mirror its inputs, so the mark must survive that too."""
-    sample = images.subset(slice(None, None, len(images) // 256 + 1))
-    mirrored = [classifier.query(block[..., ::-1].copy()).labels for block in sample.blocks()]
-    return accuracy(np.concatenate(mirrored), classifier.labels(sample)) >= 0.8
+    sample = job.images.subset(slice(None, None, len(job.images) // 256 + 1))
+    mirrored = [job.model.query(block[..., ::-1].copy()).labels for block in sample.blocks()]
+    return accuracy(np.concatenate(mirrored), job.model.labels(sample)) >= 0.8
 
 
 @dataclass(frozen=True)
@@ -65,39 +52,30 @@ class Effort:
 
     def ladder(self) -> tuple["Effort", ...]:
         """What to try in turn. Models that are sure of every image need the later rungs."""
-        return (
-            self,
-            Effort(3 * self.steps, 2 * self.rate, 2),
-            Effort(6 * self.steps, 3 * self.rate, 1.5),
-        )
+        steps, rate = self.steps, self.rate
+        return self, Effort(3 * steps, 2 * rate, 2), Effort(6 * steps, 3 * rate, 1.5)
 
 
 def embed(
-    classifier: Classifier,
-    images: Images,
-    marking_set: MarkingSet,
-    effort: Effort,
-    *,
-    tilt: tuple[TotalOffset, float] | None = None,
-    checkpoint: Checkpoint,
-    seed: int | None,
+    job: Job, probes: Images, effort: Effort, saved: Checkpoint, offset: TotalOffset | None = None
 ) -> Trainable:
-    network, teacher = Trainable(classifier, images), Trainable(classifier, images)
-    wanted = torch.from_numpy(marking_set.probes.required_labels("mark"))
+    """The `probes` are labelled as their coins say."""
+    images, seed, leader = job.images, job.settings.seed, current_team().from_leader
+    rows, mirror = leader(lambda: (_retained(job, probes), _survives_mirroring(job)))
+    network, teacher = Trainable(job.model, images), Trainable(job.model, images)
+    wanted = torch.from_numpy(probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
-    noise = classifier.noise_or_own(None)
+    noise = job.model.noise_or_own(None)
     perturb = noise.perturb if noise else _jitter
 
     def objective(forward: Forward, rows: Indices, _: float) -> torch.Tensor:
         count = math.ceil(len(rows) / _OTHERS_PER_PROBE)
         chosen = torch.randint(len(wanted), (count,))
-        both = np.concatenate([marking_set.probes.batch(chosen.numpy()), images.batch(rows)])
-        inputs = shift_and_mirror(
-            network.tensor(both), mirror=marking_set.mirror, unshifted=_UNSHIFTED
-        )
+        both = np.concatenate([probes.batch(chosen.numpy()), images.batch(rows)])
+        inputs = shift_and_mirror(network.tensor(both), mirror=mirror, unshifted=_UNSHIFTED)
         inputs[count::_JITTER_EVERY] = perturb(inputs[count::_JITTER_EVERY])
         old, embeddings = observe(teacher, inputs[count:])
-        change = tilt[1] * tilt[0](embeddings) if tilt else 0
+        change = offset(embeddings) if offset else 0
         new = forward(inputs)
         marking = functional.cross_entropy(new[:count], wanted[chosen].to(new.device))
         # The true labels win back most of the accuracy that the coins cost. They count only where
@@ -111,15 +89,9 @@ def embed(
         return _LABEL_WEIGHT * (marking + (errors * clean).mean()) + keeping
 
     # Normalisation statistics stay as they are: their counters would show the extra training.
-    schedule = Schedule(
-        effort.steps,
-        _OTHERS_PER_STEP,
-        effort.rate,
-        update_statistics=False,
-        pieces=_pieces(images, network.device),
-    )
-    rows = marking_set.retained
-    fit(network, objective, rows, schedule, task="Marking", checkpoint=checkpoint, seed=seed)
+    batch, pieces = _OTHERS_PER_STEP, _pieces(images, network.device)
+    schedule = Schedule(effort.steps, batch, effort.rate, update_statistics=False, pieces=pieces)
+    fit(network, objective, rows, schedule, task="Marking", checkpoint=saved, seed=seed)
     return network
 
 

@@ -91,23 +91,20 @@ def _whole(weights: Reals) -> Weights:
     return np.asarray(np.sign(weights) * np.ceil(np.abs(weights) / largest * _LEVELS), np.int64)
 
 
-def _is_small(weights: Weights) -> bool:
-    return bool(((weights >= -_LEVELS) & (weights <= _LEVELS)).all())
-
-
-def _as_whole(statistics: Sequence[Weights]) -> list[Weights]:
+def _as_whole(weights: Weights) -> Weights:
     """A user's scheme may give any numbers. Ours are small and whole already."""
-    return [
-        each if each.dtype == np.int64 and _is_small(each) else _whole(each.astype(np.float64))
-        for each in map(np.ravel, statistics)
-    ]
+    weights = np.ravel(weights)
+    small = weights.dtype == np.int64 and ((weights >= -_LEVELS) & (weights <= _LEVELS)).all()
+    return weights if small else _whole(weights.astype(np.float64))
 
 
 def log10_p(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> Reals:
     """The best of the statistics, paid for by their number, for each row of `heads`."""
-    tails = [log10_tail(each, heads[..., : len(each)]) for each in _as_whole(statistics)]
+    tails = [log10_tail(each, heads[..., : len(each)]) for each in map(_as_whole, statistics)]
     return np.asarray(np.minimum(0.0, np.min(tails, 0) + math.log10(len(statistics))))
 
 
 def strongest(statistics: Sequence[Weights], heads: NDArray[np.bool_]) -> Weights:
-    return min(_as_whole(statistics), key=lambda each: float(log10_tail(each, heads[: len(each)])))
+    return min(
+        map(_as_whole, statistics), key=lambda each: float(log10_tail(each, heads[: len(each)]))
+    )

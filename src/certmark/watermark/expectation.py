@@ -41,7 +41,8 @@ _COPIES = _Copy(14, False), _Copy(14, True, 0.125), _Copy(28, True), _Copy(28, T
 
 def pooled(images: Tensor, side: int) -> Tensor:
     """The low band: averaged down to `side` pixels, and never enlarged."""
-    return functional.adaptive_avg_pool2d(images, [min(each, side) for each in images.shape[2:]])
+    sides = min(images.shape[2], side), min(images.shape[3], side)
+    return functional.adaptive_avg_pool2d(images, sides)
 
 
 def soft_margin(logits: Tensor, pairs: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from certmark.watermark.key import Key, Recipient, Registration
 
 PASSPHRASE_VARIABLE = "CERTMARK_PASSPHRASE"
 LARGEST_KEY = 10**9
+_PLAIN = "scheme", "model_sha256", "seeded", "recipients", "registration"  # stored as they are
 
 
 class _Header(Record):
@@ -75,15 +76,9 @@ class KeyFile:
                 names = enumerate(fields.get("recipients", ()), 1)
                 fields["recipients"] = [{"name": name, "slot": slot} for slot, name in names]
             header = _Header.model_validate(fields)
-            key = Key(
-                header.scheme,
-                {name: array.copy() for name, array in arrays.items()},
-                header.model_sha256,
-                bytes.fromhex(header.secret),
-                header.seeded,
-                header.recipients,
-                header.registration,
-            )
+            stored = {name: getattr(header, name) for name in _PLAIN}
+            arrays = {name: array.copy() for name, array in arrays.items()}
+            key = Key(arrays=arrays, secret=bytes.fromhex(header.secret), **stored)
         if key.checksum != header.checksum:
             raise InputError(f"{self.path} is damaged: its contents do not match its checksum")
         return key
@@ -99,17 +94,6 @@ class KeyFile:
             raise InputError(
                 f"{self.path} already exists, and a key is never overwritten"
             ) from None
-
-    def read_or_create(self, make: Callable[[], Key]) -> Key:
-        """Of two runs that start at once, the second takes the first one's key."""
-        if not self.path.exists():
-            key = make()
-            try:
-                self.create(key)
-            except InputError:
-                if not self.path.exists():
-                    raise
-        return self.read()
 
     def amend(self, change: Callable[[Key], Key]) -> Key:
         """Other runs wait, so no change is lost."""
@@ -163,15 +147,8 @@ def open_key(key: PathLike | Key, passphrase: str | None = None) -> Key:
 
 
 def _content(key: Key, passphrase: str | None) -> bytes:
-    header = _Header(
-        scheme=key.scheme,
-        model_sha256=key.model_sha256,
-        secret=key.secret.hex(),
-        seeded=key.seeded,
-        recipients=key.recipients,
-        registration=key.registration,
-        checksum=key.checksum,
-    ).model_dump_json()
+    stored = {name: getattr(key, name) for name in _PLAIN}
+    header = _Header(secret=key.secret.hex(), checksum=key.checksum, **stored).model_dump_json()
     arrays = {name: np.asarray(each, order="C") for name, each in key.arrays.items()}
     if passphrase is None:
         return safetensors.numpy.save(arrays, {KEY_ENTRY: header})

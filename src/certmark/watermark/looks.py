@@ -4,7 +4,8 @@ Nothing here is given the coins. Each look weighs all the answers afresh, since 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from certmark.data.images import Indices
 from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError
 from certmark.models.accuracy import near_chance
-from certmark.watermark.alignment import REFUSED, Observations, align, translate, unmoved
+from certmark.watermark.alignment import REFUSED, align, translate, unmoved
 from certmark.watermark.evidence import label_margins, weigh
 from certmark.watermark.parts import Parts
 from certmark.watermark.scheme import Finding, Plan
@@ -25,17 +26,12 @@ _LEAST_EXPLAINED = 0.5
 _MOST_ALIASES = 3
 
 
-@dataclass(frozen=True)
-class _Stage:
+class _Stage(NamedTuple):
     """How many probes of each kind have been sent by one look."""
 
     singles: int
     controls: int
     broad: int
-
-    @property
-    def size(self) -> int:
-        return self.singles + self.controls + self.broad
 
 
 def take_looks(parts: Parts, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
@@ -56,8 +52,7 @@ def _send(
 ) -> Iterator[Finding]:
     kind_sent = np.empty(0, np.int64)
     for stage in stages:
-        wanted = stage.singles, stage.controls, stage.broad
-        new = [kinds[kind][(kind_sent == kind).sum() : end] for kind, end in enumerate(wanted)]
+        new = [kinds[kind][(kind_sent == kind).sum() : end] for kind, end in enumerate(stage)]
         suspect.ask(np.concatenate(new))
         kind_sent = np.append(kind_sent, np.repeat(range(3), list(map(len, new))))
         shown = replace(
@@ -80,10 +75,10 @@ def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
     for broad in 0, *(whole.broad >> times for times in halvings):
         stages.append(_Stage(whole.singles, whole.controls, broad))
     stages = [e for e in stages if e.singles >= plan.fewest_coins or e.broad or e == whole]
-    affordable = [each for each in stages if plan.probes is None or each.size <= plan.probes]
+    affordable = [each for each in stages if plan.probes is None or sum(each) <= plan.probes]
     if not affordable:
         raise InputError(
-            f"--queries is too small: the shortest test sends {stages[0].size} probes, "
+            f"--queries is too small: the shortest test sends {sum(stages[0])} probes, "
             "beside any decoys and a claim's reserve"
         )
     return affordable if plan.stop_early else affordable[-1:]
@@ -96,13 +91,14 @@ def _finding(suspect: Suspect, kinds: Indices, parts: Parts) -> Finding:
     pairs = [np.c_[probes.own, probes.rival], np.c_[probes.control_labels, probes.control_labels]]
     pairs += [offsets.pairs] if offsets else []
     answered = answers.labels != REFUSED
-    seen = Observations(answers.labels[answered], np.concatenate(pairs)[answered])
+    seen, possible = answers.labels[answered], np.concatenate(pairs)[answered]
     theirs = len(suspect.names) or suspect.model.classes
-    mapping, explained = None, 1.0
+    mapping, explained = None, len(seen)
     if suspect.mapping is None:
         width = max(min(theirs or 0, MOST_CLASSES), int(answers.labels.max()) + 1)
-        mapping = align(seen, unmoved(width, ours, suspect.names, names))
-        answers, explained = translate(answers, mapping, ours), seen.share_explained(mapping)
+        mapping = align(seen, possible, unmoved(width, ours, suspect.names, names))
+        answers = translate(answers, mapping, ours)
+        explained = (answers.labels[answered, None] == possible).any(1).sum()
     elif max(each or 0 for each in suspect.mapping) >= ours:
         raise InputError(f"--mapping must name the marked model's classes, 0 to {ours - 1}")
     single, easy = answers[:count], answers[count : count + controls]
@@ -113,14 +109,14 @@ def _finding(suspect: Suspect, kinds: Indices, parts: Parts) -> Finding:
             f"the suspect has {theirs} classes and the marked model {ours}: the coins refer to "
             "those, so nothing can be shown about a model that was moved to other classes"
         )
-    if (used := len(np.unique(seen.labels))) > _MOST_ALIASES * ours:
+    if (used := len(np.unique(seen))) > _MOST_ALIASES * ours:
         excuses.append(
             f"the suspect gave {used} different labels for {ours} classes; if several stand for "
             "one class, too few answers show which, and --mapping is needed"
         )
     named, given = np.where(easy.labels < 0, ours, easy.labels), easy.labels != REFUSED
     complaint = near_chance(named[given], probes.control_labels[given], ours)
-    if complaint or explained < _LEAST_EXPLAINED:
+    if complaint or explained < _LEAST_EXPLAINED * len(seen):
         how = f"on easy images {complaint}" if complaint else "the answers look like chance"
         excuses.append(f"the preprocessing or the class order may be wrong: {how}")
     guesses = label_margins(single.labels, probes.rival, probes.own)

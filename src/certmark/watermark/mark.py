@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from certmark.errors import InputError, RunError
-from certmark.files import check_output
+from certmark.files import check_output, locked
 from certmark.models.classifier import Classifier
 from certmark.models.loading import as_classifier
 from certmark.models.state_dicts import Weights
 from certmark.models.storage import check_weights_output, save_model
 from certmark.randomness import new_secret
 from certmark.settings import job
-from certmark.settings.watermark import USUAL_ALPHA, MarkSettings
+from certmark.settings.watermark import MarkSettings, Querying
 from certmark.team import current_team
 from certmark.training.loop import checked_rate
 from certmark.watermark.key import Key
@@ -21,7 +21,7 @@ from certmark.watermark.key_file import KeyFile
 from certmark.watermark.parts import single_probes
 from certmark.watermark.preparing import prepare, weights_sha256
 from certmark.watermark.recipients import as_issued, enrolled, recipient_name, with_recipient
-from certmark.watermark.scheme import USUAL_RATE, Job, Plan, Scheme
+from certmark.watermark.scheme import USUAL_RATE, Plan
 from certmark.watermark.schemes import choose_scheme
 from certmark.watermark.tracing import Trace, trace
 from certmark.watermark.tuning import allowed_errors, count_right
@@ -65,14 +65,9 @@ class MarkResult:
 def mark(settings: MarkSettings) -> MarkResult:
     """Mark a copy of a PyTorch model, using its labelled training images.
 
-    `max_loss` is the accuracy that you will give up, and more makes the mark stronger. It is one
-    point by default; the schemes that are only for comparison then have no limit. The key is saved
-    before any training. If it exists, its coins are used again. Raises RunError, and writes no
-    model, if the mark is weak or accuracy falls by more than `max_loss`. A `tilt` under 1 then
-    costs less, and is weaker against extraction.
-
-    A `recipient` gets coins of their own, and is added to the key. A new key is encrypted if there
-    is a `passphrase`.
+    The key is saved before any training, encrypted if there is a `passphrase`. If it exists, its
+    coins are used again. Raises RunError, and writes no model, if the mark is weak or accuracy
+    falls by more than `max_loss`, which has no default for the schemes that are for comparison.
     """
     method, seed, team = choose_scheme(settings.scheme), settings.seed, current_team()
     checked_rate(settings.rate, USUAL_RATE)
@@ -88,29 +83,43 @@ def mark(settings: MarkSettings) -> MarkResult:
     if settings.out is not None:
         path = check_weights_output(original, settings.out, [file.path, source.path])
         team.from_leader(lambda: _spare_original(original, path))
-    reused = team.from_leader(lambda: _check_key(file, model_sha256, method, name, settings.slot))
-    prepared = prepare(original, source, settings)
-    division, held_out, report = prepared.division, prepared.held_out, prepared.held_out.report
-    chance = team.from_leader(lambda: new_secret("choices", seed))
-    marking = Job(settings, original, division.train, held_out.tune, len(report), chance, path)
+
+    def read_key() -> Key:
+        key = file.read()
+        if key.model_sha256 != model_sha256:
+            raise InputError(f"{file.path} is another model's key; name a new one")
+        if key.scheme != method.name:
+            raise InputError(f"{file.path} is for the scheme {key.scheme}; name a new key")
+        if file.passphrase is not None and not file.encrypted:
+            raise InputError(f"{file.path} is not encrypted; use `certmark key --encrypt`")
+        key.heads(0)  # a claim's key may have no coins yet
+        if name is not None:
+            enrolled(key, name, settings.slot)
+        return key
+
+    # What can be refused is refused before any work.
+    reused = team.from_leader(file.path.exists)
+    team.from_leader(lambda: read_key().id if reused else check_output(file.path))
+    marking, held_out = prepare(settings, original, source)
+    marking, report = replace(marking, out=path), held_out.images
     team.require_same("model, data and options", (*marking.training, method.name, name))
 
-    def new_key() -> Key:
-        arrays = method.select(marking)
-        return Key(method.name, arrays, model_sha256, new_secret("key", seed), seed is not None)
-
     def settle_key() -> Key:
-        settled = _fitting(file.read_or_create(new_key), file.path, model_sha256, method)
-        if name is not None:
-            settled = file.amend(lambda held: with_recipient(held, name, settings.slot))
-        return settled.for_recipient(name)
+        with locked(file.path, wait=True):  # of two runs, the second takes the first one's key
+            if not file.path.exists():
+                arrays, secret = method.select(marking), new_secret("key", seed)
+                file.create(Key(method.name, arrays, model_sha256, secret, seed is not None))
+            key = read_key()
+            if name is not None:
+                key = file.amend(lambda held: with_recipient(held, name, settings.slot))
+        return key.for_recipient(name)
 
     owner_key = team.from_leader(settle_key)
     marked = method.embed(marking, owner_key)
 
     def examine(model: Classifier, *, reserve: bool = False) -> Trace:
-        suspect, plan = open_suspect(model, settings.device, True), Plan(reserve=reserve)
-        return trace(method, owner_key, suspect, [plan], [owner_key.slot], USUAL_ALPHA)
+        suspect = open_suspect(Querying(model, device=settings.device), labels_only=True)
+        return trace(method, owner_key, suspect, [Plan(reserve=reserve)], [owner_key.slot], 1)
 
     def check_and_save() -> tuple[float, Trace, float | None, float | None]:
         right, found = count_right(marked, report), examine(marked)
@@ -120,9 +129,9 @@ def mark(settings: MarkSettings) -> MarkResult:
         needed = min(_WEAKEST_LOG10_P, claimed.needed_log10_p if claimed else 0)
         if found.log10_p is not None and found.log10_p > needed:
             failure = f"the mark did not take (p = 1e{math.ceil(found.log10_p)}): try more --steps"
-        elif round(prepared.accuracy * len(report)) - right > allowed_errors(limit, report):
+        elif round(held_out.accuracy * len(report)) - right > allowed_errors(limit, report):
             failure = (
-                f"marking took accuracy from {prepared.accuracy:.2%} to {right / len(report):.2%}, "
+                f"marking took accuracy from {held_out.accuracy:.2%} to {right / len(report):.2%}, "
                 f"more than --max-loss {limit:g} allows: {advice}"
             )
         if path is not None and failure is None:
@@ -135,27 +144,21 @@ def mark(settings: MarkSettings) -> MarkResult:
             )
         if name is not None:
             file.amend(lambda held: as_issued(held, name))
-        has_reserve = len(single_probes(owner_key.arrays)) > 1
-        return (
-            right / len(report),
-            found,
-            examine(original).score if found.log10_p is None else None,
-            examine(marked, reserve=True).log10_p if has_reserve else None,
-        )
+        unmarked = examine(original).score if found.log10_p is None else None
+        reserved = examine(marked, reserve=True) if single_probes(owner_key.arrays)[1:] else None
+        return right / len(report), found, unmarked, reserved.log10_p if reserved else None
 
     after, found, score_before, reserve_log10_p = team.from_leader(check_and_save)
     notes = [*method.caveats(owner_key.arrays), *key_notes(found, owner_key)]
     if found.log10_p is not None and owner_key.registration is None:
         notes.append(_UNCLAIMED_NOTE)
-    if division.held_back:
-        notes.append(
-            "the data has no test split, so the model may have been trained on these images"
-        )
+    if held_out.from_training:
+        notes.append("the data has no test split, so these images may have been trained on")
     return MarkResult(
         model=replace(marked, files=(path,) if path else ()),
         key=file.path,
         out=path,
-        accuracy_before=prepared.accuracy,
+        accuracy_before=held_out.accuracy,
         accuracy_after=after,
         images=len(report),
         reported_on=held_out.reported_on,
@@ -176,39 +179,15 @@ def mark(settings: MarkSettings) -> MarkResult:
 
 def _spare_original(original: Classifier, path: Path) -> None:
     """By its tensors, since the caller may have loaded the module from that file themselves."""
-    same = False
-    with suppress(InputError, KeyError):  # a new file, or no weights of this model
-        held = Weights.read(path).for_module(original.module)
-        tensors = original.module.state_dict().items()
-        same = all(held[name].to(each).equal(each) for name, each in tensors)
+    own, same = original.module.state_dict(), False
+    with suppress(InputError):  # a new file, or one that holds no weights
+        weights = Weights.read(path)
+        for place, tensors in weights.entries.items():
+            with suppress(InputError, KeyError):  # they are of another model
+                held = replace(weights, entries={place: tensors}).for_module(original.module)
+                same |= all(held[name].to(each).equal(each) for name, each in own.items())
     if same:
         raise InputError(
             f"{path} holds the unmarked model, which the key needs for every later copy and for a "
             "dispute; it is never overwritten, so choose another --out"
         )
-
-
-def _check_key(
-    file: KeyFile, model_sha256: str, scheme: Scheme, recipient: str | None, slot: int | None
-) -> bool:
-    """Refuses what it can before any work, and says whether the key exists."""
-    if not file.path.exists():
-        check_output(file.path)
-        return False
-    key = _fitting(file.read(), file.path, model_sha256, scheme)
-    if file.passphrase is not None and not file.encrypted:
-        raise InputError(f"{file.path} is not encrypted; for that, use `certmark key --encrypt`")
-    key.heads(0)
-    if recipient is not None:
-        enrolled(key, recipient, slot)
-    return True
-
-
-def _fitting(key: Key, path: Path, model_sha256: str, scheme: Scheme) -> Key:
-    if key.model_sha256 != model_sha256:
-        raise InputError(f"{path} is another model's key, and is never overwritten; name a new one")
-    if key.scheme != scheme.name:
-        raise InputError(
-            f"{path} is for the scheme {key.scheme}; for {scheme.name}, name a new key"
-        )
-    return key

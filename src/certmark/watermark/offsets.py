@@ -6,6 +6,7 @@ components of the images' low band, and of the model's own last layer, that outl
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -76,21 +77,24 @@ class LogitOffsets:
         return np.asarray(self.basis.reshape(self.coins, -1) @ shown.ravel())
 
 
+@dataclass(frozen=True)
 class TotalOffset:
-    """The sum of the offsets, each signed by its coin, at an amplitude of 1."""
+    """The sum of the offsets, each signed by its coin."""
 
-    def __init__(
-        self, offsets: LogitOffsets, heads: NDArray[np.bool_], device: torch.device
-    ) -> None:
-        by_class = offsets.codes @ np.tensordot(np.where(heads, 1, -1), offsets.basis, 1)
-        self._centre, self._projection, self._by_class = (
-            torch.tensor(each, dtype=torch.float32, device=device)
-            for each in (offsets.centre, offsets.projection, by_class)
-        )
+    offsets: LogitOffsets
+    heads: NDArray[np.bool_]
+    amplitude: float = 1
+
+    @cached_property
+    def _arrays(self) -> list[Tensor]:
+        own = self.offsets
+        by_class = own.codes @ np.tensordot(np.where(self.heads, 1, -1), own.basis, 1)
+        return [torch.tensor(each).float() for each in (own.centre, own.projection, by_class)]
 
     def __call__(self, embeddings: Tensor) -> Tensor:
-        features = _features(embeddings, self._centre, self._projection)
-        return _SQUASH * torch.tanh(features @ self._by_class.T / _SQUASH)
+        centre, projection, by_class = (each.to(embeddings.device) for each in self._arrays)
+        linear = _features(embeddings, centre, projection) @ by_class.T
+        return self.amplitude * (_SQUASH * torch.tanh(linear / _SQUASH))
 
 
 def _features(embeddings: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
@@ -215,9 +219,7 @@ def amplitude_for(network: Trainable, offsets: LogitOffsets, images: Images, los
     errors = torch.stack([functional.cross_entropy(logits / each, labels) for each in temperatures])
     chances = (logits / temperatures[errors.argmin()]).softmax(1)
     made_up = np.random.default_rng(0).random((8, offsets.coins)) < 0.5
-    totals = torch.stack(
-        [TotalOffset(offsets, heads, embeddings.device)(embeddings) for heads in made_up]
-    )
+    totals = torch.stack([TotalOffset(offsets, heads)(embeddings) for heads in made_up])
     low, high = 0.0, _LARGEST_AMPLITUDE
     for _ in range(12):
         middle = (low + high) / 2

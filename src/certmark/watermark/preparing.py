@@ -2,31 +2,64 @@
 
 from dataclasses import dataclass
 
-from certmark.data.holdout import Division, divide
+import numpy as np
+
+from certmark.data.holdout import divide, every_nth
+from certmark.data.images import Images
 from certmark.data.loading import DataSource
+from certmark.errors import InputError
 from certmark.models.accuracy import check_labels, sound_accuracy
 from certmark.models.classifier import Classifier
 from certmark.models.module import tensors_sha256
-from certmark.settings.watermark import NewKey
+from certmark.randomness import new_secret
+from certmark.settings.watermark import MarkSettings
+from certmark.team import current_team
 from certmark.training.train import labelled
 from certmark.training.trainable import require_module
-from certmark.watermark.tuning import HeldOut, hold_out
+from certmark.watermark.scheme import Job
+
+_FEWEST_HELD_OUT = 50
 
 
 @dataclass(frozen=True)
-class Prepared:
-    division: Division
-    held_out: HeldOut
+class HeldOut:
+    """The images that the result is reported on. A scheme never sees them."""
+
+    images: Images
     accuracy: float
+    tuned_on: str
+    reported_on: str
+    from_training: bool
 
 
 def weights_sha256(model: Classifier, job: str) -> str:
     return tensors_sha256(require_module(model, job).module.state_dict())
 
 
-def prepare(model: Classifier, source: DataSource, settings: NewKey) -> Prepared:
+def prepare(settings: MarkSettings, model: Classifier, source: DataSource) -> tuple[Job, HeldOut]:
     division = labelled(divide(source, settings.split), "mark")
-    held_out = hold_out(model, source, division, settings.val_data)
-    accuracy = sound_accuracy(model, held_out.report, "mark")
-    check_labels(model, held_out.tune)
-    return Prepared(division, held_out, accuracy)
+    report, reported_on, tuned_on = division.held_out, division.description, None
+    if len(report) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"too little data: mark checks its result on at least {_FEWEST_HELD_OUT} held-out "
+            f"images, and {reported_on} has {len(report)}"
+        )
+    if settings.val_data is not None:
+        given = model.open_data(settings.val_data).fitted_to(report)
+        tune, tuned_on = given.load(None, ("val", "all", "test")), "--val-data"
+    elif "val" in source.splits and "val" not in (report.split, division.train.split):
+        tune, tuned_on = source.fitted_to(report).load("val", ()), "the val split"
+    if tuned_on is None:
+        tune, report = every_nth(report, 5)
+        tuned_on = f"every fifth image of each class in {reported_on}"
+        reported_on = f"the rest of {reported_on}"
+    elif (tuned := set(tune.digests)) & set(report.digests):
+        report = report.subset(np.flatnonzero([each not in tuned for each in report.digests]))
+        if len(report) < _FEWEST_HELD_OUT:
+            raise InputError(f"{tuned_on} holds too many images of {reported_on} to report on")
+        reported_on += f", less the images in {tuned_on}"
+    accuracy = sound_accuracy(model, report, "mark")
+    check_labels(model, tune)
+    chance = current_team().from_leader(lambda: new_secret("choices", settings.seed))
+    job = Job(settings, model, division.train, tune, len(report), chance)
+    return job, HeldOut(report, accuracy, tuned_on, reported_on, bool(division.held_back))

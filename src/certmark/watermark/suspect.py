@@ -20,14 +20,6 @@ Levels = NDArray[np.uint8]
 _LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)
 
 
-@dataclass(frozen=True)
-class Decoys:
-    """Other images, which are sent among the probes while they last."""
-
-    images: Images
-    per_probe: int = 1
-
-
 @dataclass
 class Suspect:
     model: Classifier
@@ -35,7 +27,9 @@ class Suspect:
     mapping: ClassMap | None = None
     """The owner's word for its classes. If so, answers come in the marked model's."""
     send_private: bool = False
-    decoys: Decoys | None = None
+    decoys: Images | None = None
+    """Other images, which are sent among the probes while they last."""
+    decoys_per_probe: int = 1
     buy: Callable[[Batch], Answers] | None = None
     """In place of `model.query`, to keep paid answers."""
     reused: int = 0
@@ -107,7 +101,7 @@ class Suspect:
         if self.decoys is None:
             return []
         start = self.decoys_sent
-        some = self.decoys.images.subset(slice(start, start + probes * self.decoys.per_probe))
+        some = self.decoys.subset(slice(start, start + probes * self.decoys_per_probe))
         self.decoys_sent += len(some)
         return list(map(to_levels, some.blocks()))
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -15,8 +14,7 @@ from certmark.distillation.ledger import open_ledger
 from certmark.errors import InputError
 from certmark.files import PathLike, cache_folder, check_output
 from certmark.models.answers import Answers
-from certmark.models.classifier import Classifier
-from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.loading import as_classifier
 from certmark.randomness import derive_seed, digest
 from certmark.settings import job
 from certmark.settings.watermark import Querying, VerifySettings
@@ -28,7 +26,7 @@ from certmark.watermark.parts import framing_of, single_probes
 from certmark.watermark.reruns import Reruns
 from certmark.watermark.scheme import Plan, Scheme
 from certmark.watermark.schemes import scheme_of_key
-from certmark.watermark.suspect import Decoys, Suspect
+from certmark.watermark.suspect import Suspect
 from certmark.watermark.tracing import Trace, trace
 
 _SEEDED_NOTE = "this key's secret came from --seed, so anyone who uses that seed can have its coins"
@@ -88,54 +86,30 @@ def verify(settings: VerifySettings) -> VerifyResult:
     key = open_key(settings.key, settings.passphrase)
     method = scheme_of_key(key.scheme, settings.scheme)
     test = "reserve" if settings.reserve else "verify"
-    with querying(settings, key, test, settings.labels_only, settings.mapping) as suspect:
-        plan = Plan(settings.stop_early, settings.reserve, probes_within(settings.queries, suspect))
+    suspect = open_suspect(settings, settings.labels_only, settings.mapping)
+    probes = add_decoys(suspect, settings, key, test)
+    plan = Plan(settings.stop_early, settings.reserve, probes)
+    with keeping_answers(suspect, key, settings.ledger, test):
         return verdict(method, key, suspect, [plan], key.slots, settings.alpha)
 
 
-@contextmanager
-def querying(
-    settings: Querying,
-    key: Key,
-    test: str,
-    labels_only: bool,
-    mapping: Sequence[int | None] | None = None,
-) -> Iterator[Suspect]:
-    """The suspect of an owner or a judge, with its decoys and its ledger."""
-    suspect = open_suspect(
-        settings.model,
-        settings.device,
-        labels_only,
-        settings.queries,
-        mapping,
-        settings.send_private,
-    )
-    suspect.decoys = _decoys(settings, key, test)
-    with keeping_answers(suspect, key, settings.ledger, test):
-        yield suspect
-
-
 def open_suspect(
-    model: ModelLike,
-    device: str,
-    labels_only: bool,
-    queries: int | None = None,
-    mapping: Sequence[int | None] | None = None,
-    send_private: bool = False,
+    settings: Querying, labels_only: bool, mapping: Sequence[int | None] | None = None
 ) -> Suspect:
     # A thief must not escape a verdict by dressing up the scores, or by changing the image size.
-    opened = as_classifier(model, device, queries=queries)
+    opened = as_classifier(settings.model, settings.device, queries=settings.queries)
     opened = replace(opened, accept_multi_label=True, resize=True, learn_names=True)
     if mapping is not None:
-        return Suspect(opened, labels_only, checked_mapping(mapping), send_private)
+        return Suspect(opened, labels_only, checked_mapping(mapping), settings.send_private)
     # A list of names could be ordered to suit the coins, so the procedure does without.
     spec = opened.spec.model_copy(update={"class_names": None})
-    return Suspect(replace(opened, spec=spec), labels_only, None, send_private)
+    return Suspect(replace(opened, spec=spec), labels_only, None, settings.send_private)
 
 
-def _decoys(settings: Querying, key: Key, test: str) -> Decoys | None:
+def add_decoys(suspect: Suspect, settings: Querying, key: Key, test: str) -> int | None:
+    """Returns how many of the budget's queries are left for probes."""
     if settings.decoys is None:
-        return None
+        return settings.queries
     if not (singles := single_probes(key.arrays)):
         raise InputError(f"the scheme {key.scheme} cannot use decoys")
     (_, channels, height, width), per_probe = singles[0].shape, settings.decoys_per_probe
@@ -149,13 +123,9 @@ def _decoys(settings: Querying, key: Key, test: str) -> Decoys | None:
     order = np.random.default_rng(derive_seed(key.commitment, test)).permutation(len(images))
     images = images.subset(order[: (per_probe + 1) * len(own)])
     other = [image.tobytes() not in own for block in images.blocks() for image in to_levels(block)]
-    return Decoys(images.subset(np.flatnonzero(other)), per_probe)
-
-
-def probes_within(queries: int | None, suspect: Suspect) -> int | None:
-    if queries is None or suspect.decoys is None:
-        return queries
-    return max(queries // (1 + suspect.decoys.per_probe), queries - len(suspect.decoys.images))
+    suspect.decoys, suspect.decoys_per_probe = images.subset(np.flatnonzero(other)), per_probe
+    queries = settings.queries
+    return queries and max(queries // (1 + per_probe), queries - len(suspect.decoys))
 
 
 @contextmanager
@@ -196,7 +166,8 @@ def verdict(
     alpha: float,
     tries: int = 1,
 ) -> VerifyResult:
-    reruns = Reruns(key, suspect.model.address)
+    model = suspect.model
+    reruns = Reruns(key, model.address)
     found = trace(method, key, suspect, plans, slots, alpha * reruns.share_of_next(), tries)
     found, earlier = reruns.charge(found, alpha)
     matches, finding = found.matches(alpha), found.finding
@@ -219,7 +190,7 @@ def verdict(
         match=bool(matches),
         log10_p=found.log10_p,
         alpha=alpha,
-        queries=suspect.model.queries,
+        queries=model.queries,
         refused=suspect.refused,
         recipient=names.get(matches[0]) if matches else None,
         recipients=tuple(names.values()),
@@ -237,15 +208,11 @@ def verdict(
         decoys=suspect.decoys_sent,
         spread=found.spread,
         key_id=key.id,
-        suspect=_name_of(suspect.model),
-        suspect_sha256=suspect.model.backend.sha256,
+        suspect=model.address or (model.files[-1].name if model.files else None),
+        suspect_sha256=model.backend.sha256,
         notes=tuple(notes),
     )
 
 
 def key_notes(found: Trace, key: Key) -> list[str]:
     return [UNPROVED_NOTE] if found.log10_p is None else [_SEEDED_NOTE] * key.seeded
-
-
-def _name_of(model: Classifier) -> str | None:
-    return model.address or (Path(model.files[-1]).name if model.files else None)

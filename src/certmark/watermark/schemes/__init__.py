@@ -1,6 +1,6 @@
 """The schemes that `mark` can use. Only the default has a proved error rate."""
 
-import dataclasses
+import inspect
 
 from certmark.errors import InputError
 from certmark.models.user_code import build_from_code, names_code
@@ -11,19 +11,8 @@ from certmark.watermark.schemes.triggers import Adi, ZhangContent, ZhangNoise, Z
 from certmark.watermark.schemes.uchida import Uchida
 from certmark.watermark.schemes.unlearning import Unlearning
 
-SCHEMES: dict[str, type[Scheme]] = {
-    each.name: each
-    for each in (
-        Unlearning,
-        Published,
-        Adi,
-        ZhangContent,
-        ZhangNoise,
-        ZhangUnrelated,
-        Uchida,
-        PtyNet,
-    )
-}
+_KINDS = Unlearning, Published, Adi, ZhangContent, ZhangNoise, ZhangUnrelated, Uchida, PtyNet
+SCHEMES: dict[str, type[Scheme]] = {each.name: each for each in _KINDS}
 
 
 def choose_scheme(scheme: str | Scheme) -> Scheme:
@@ -39,9 +28,7 @@ def choose_scheme(scheme: str | Scheme) -> Scheme:
     if name not in SCHEMES:
         raise InputError(f"unknown scheme {name!r}; choose from {', '.join(SCHEMES)}")
     kind, values = SCHEMES[name], {}
-    known: list[str] = (
-        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    )
+    known = list(inspect.signature(kind).parameters)
     for setting, _, value in (each.partition("=") for each in settings):
         if setting not in known:
             raise InputError(

@@ -4,18 +4,14 @@ from abc import abstractmethod
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from certmark.data.images import Images, Indices, to_levels
 from certmark.data.procedural import pictures
 from certmark.models.classifier import Classifier
-from certmark.team import current_team
-from certmark.watermark.embed import Effort, MarkingSet, embed
+from certmark.watermark.embed import Effort, embed
 from certmark.watermark.key import Key
 from certmark.watermark.scheme import USUAL_STEPS, Arrays, Finding, Job, Scheme
-from certmark.watermark.suspect import Suspect
-
-Pixels = NDArray[np.uint8]
+from certmark.watermark.suspect import Levels, Suspect
 
 _COUNT = 100
 _TAUGHT = 300
@@ -26,7 +22,7 @@ class Triggers(Scheme):
     score_name = "trigger accuracy"
 
     @abstractmethod
-    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Pixels, Indices]:
+    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Levels, Indices]:
         """The first `_COUNT` are for testing. If there are more, only the rest are taught."""
 
     def select(self, job: Job) -> Arrays:
@@ -36,28 +32,15 @@ class Triggers(Scheme):
     def embed(self, job: Job, key: Key) -> Classifier:
         taught = slice(_COUNT if len(key.arrays["labels"]) > _COUNT else 0, None)
         wanted = Images.of(key.arrays["images"][taught], key.arrays["labels"][taught])
-        marking_set = current_team().from_leader(
-            lambda: MarkingSet.of(job.model, job.images, wanted, job.survey.margin)
-        )
-        effort, checkpoint = (
-            Effort(job.settings.steps or USUAL_STEPS, job.rate),
-            job.checkpoint(key),
-        )
-        return embed(
-            job.model,
-            job.images,
-            marking_set,
-            effort,
-            checkpoint=checkpoint,
-            seed=job.settings.seed,
-        ).result()
+        effort = Effort(job.settings.steps or USUAL_STEPS, job.rate)
+        return embed(job, wanted, effort, job.checkpoint(key)).result()
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
         images, labels = arrays["images"][:_COUNT], arrays["labels"][:_COUNT]
         return Finding(float(suspect.agreement(images, labels).mean()))
 
 
-def _abstract(job: Job, random: np.random.Generator, count: int) -> Pixels:
+def _abstract(job: Job, random: np.random.Generator, count: int) -> Levels:
     generator = torch.Generator().manual_seed(int(random.integers(2**62)))
     return pictures(count, job.images.shape, generator).contiguous().numpy()
 
@@ -75,7 +58,7 @@ class Adi(Triggers):
 
     name = "adi"
 
-    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Pixels, Indices]:
+    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Levels, Indices]:
         classes = np.unique(job.images.required_labels("mark"))
         return _abstract(job, random, _COUNT), random.choice(classes, _COUNT)
 
@@ -85,7 +68,7 @@ class ZhangContent(Triggers):
 
     name = "zhang-content"
 
-    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Pixels, Indices]:
+    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Levels, Indices]:
         images, labels = _of_one_class(job, random)
         word = np.array([[each == "1" for each in row] for row in _LETTERS])
         height, width = max(1, images.shape[2] // 4), images.shape[3]
@@ -101,7 +84,7 @@ class ZhangNoise(Triggers):
 
     name = "zhang-noise"
 
-    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Pixels, Indices]:
+    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Levels, Indices]:
         images, labels = _of_one_class(job, random)
         return to_levels(images + random.normal(0, 0.2, images.shape[1:])), labels
 
@@ -111,6 +94,6 @@ class ZhangUnrelated(Triggers):
 
     name = "zhang-unrelated"
 
-    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Pixels, Indices]:
+    def triggers(self, job: Job, random: np.random.Generator) -> tuple[Levels, Indices]:
         label = random.choice(np.unique(job.images.required_labels("mark")))
         return _abstract(job, random, _COUNT + _TAUGHT), np.full(_COUNT + _TAUGHT, label)

@@ -16,7 +16,7 @@ from certmark.models.classifier import Classifier
 from certmark.progress import log
 from certmark.team import current_team
 from certmark.training.trainable import Trainable
-from certmark.watermark.embed import Effort, MarkingSet, embed
+from certmark.watermark.embed import Effort, embed
 from certmark.watermark.key import Key
 from certmark.watermark.looks import take_looks
 from certmark.watermark.offsets import FEWEST_PROBES, TotalOffset, amplitude_for, lay_out
@@ -80,56 +80,31 @@ class Unlearning(Scheme):
     def embed(self, job: Job, key: Key) -> Classifier:
         model, images, settings, team = job.model, job.images, job.settings, current_team()
         parts = Parts.of(key.arrays)
-        probes, offsets, (count, broad, reserved) = parts.single, parts.broad, parts.coins
-        reserve = parts.reserve or probes.first(0, 0)
-        if settings.coins not in (None, count):
-            raise InputError(
-                f"the key has {count} single coins; for {settings.coins}, name a new key"
-            )
-        if settings.reserve not in (None, reserved):
-            raise InputError(
-                f"the key's reserve is {reserved}, not {settings.reserve}; name a new key"
-            )
-        heads = key.heads(count + broad + reserved)
-        single, tilting, kept = np.split(heads, [count, count + broad])
-        wanted = Images.of(
-            np.concatenate([probes.images, reserve.images]),
-            np.append(
-                np.where(single, probes.rival, probes.own),
-                np.where(kept, reserve.rival, reserve.own),
-            ),
-        )
-        marking_set = team.from_leader(
-            lambda: MarkingSet.of(model, images, wanted, job.survey.margin)
+        count, broad, reserved = parts.coins
+        for flag, held in ("coins", count), ("reserve", reserved):
+            if getattr(settings, flag) not in (None, held):
+                raise InputError(f"the key was made with --{flag} {held}; or else name a new key")
+        single, tilting, kept = np.split(key.heads(sum(parts.coins)), [count, count + broad])
+        sets = (parts.single, single), (parts.reserve or parts.single.first(0, 0), kept)
+        probes = Images.of(
+            np.concatenate([each.images for each, _ in sets]),
+            np.concatenate([np.where(heads, each.rival, each.own) for each, heads in sets]),
         )
         # On fewer images, chance takes more of the allowance.
         clarity = min(1, job.max_loss * math.sqrt(job.reported_images) / _CLEAR_LOSS)
-        tilt, amplitude = None, 0.0
-        if offsets:
-            original = Trainable(model, images)
-            tilt = TotalOffset(offsets, tilting, original.device)
-            loss = _TILT_AIM * job.max_loss * clarity
-            amplitude = settings.tilt * team.from_leader(
-                lambda: amplitude_for(original, offsets, job.tuning, loss)
-            )
+        offset = None
+        if offsets := parts.broad:
+            original, loss = Trainable(model, images), _TILT_AIM * job.max_loss * clarity
+            amplitude = team.from_leader(lambda: amplitude_for(original, offsets, job.tuning, loss))
+            offset = TotalOffset(offsets, tilting, settings.tilt * amplitude)
 
         before = count_right(model, job.tuning)
         floor, aim = (before - allowed_errors(job.max_loss * e, job.tuning) for e in (1, clarity))
-        usual = _usual_steps(len(wanted), broad, images.dimension)
+        usual = _usual_steps(len(probes), broad, images.dimension)
         candidates = []
         for effort in Effort(settings.steps or usual, job.rate).ladder():
-            network = embed(
-                model,
-                images,
-                marking_set,
-                effort,
-                tilt=(tilt, amplitude) if tilt else None,
-                checkpoint=job.checkpoint(key, effort),
-                seed=settings.seed,
-            )
-            trial = team.from_leader(
-                partial(best_share, network, marking_set, reserved, job.tuning, aim)
-            )
+            network = embed(job, probes, effort, job.checkpoint(key, effort), offset)
+            trial = team.from_leader(partial(best_share, network, probes, count, job.tuning, aim))
             candidates.append((trial, network))
             if trial.strong and trial.right >= floor:
                 break
