@@ -107,3 +107,13 @@ def test_a_failed_mark_is_not_issued_and_still_shares_alpha(owner, data, tmp_pat
     copy = certmark.mark(owner.module, data, key=key, recipient="Acme", **RUN).model
     assert certmark.key(key).recipients == ("Acme",) and certmark.key(key).id == held.id
     assert "records no finished copy for Acme" in str(certmark.verify(copy, waiting).notes)
+
+
+def test_a_match_claims_only_dependence_and_counts_no_copy_that_was_not_made(tmp_path, cli):
+    files = RELEASED / "acme.safetensors", "--key", RELEASED / "owner.key"
+    printed = cli("verify", *files, "--report", tmp_path / "page.html").out
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "depends on the coins of the copy made for: Acme" in printed
+    assert "2 sets of coins" in page and "marked copies" not in page.lower()
+    for text in printed, page:
+        assert "labelled or cleaned" in text and "derives" not in text and "comes from" not in text
