@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from certmark.smoothing.voters import HostVoter
 from torch.utils.flop_counter import FlopCounterMode
 
 import certmark
@@ -16,7 +17,6 @@ from certmark.noise import parse_noise
 from certmark.noise.grid import GridSampler
 from certmark.smoothing.smoothed import Smoothed
 from certmark.smoothing.tuning import draws_per_second, fastest
-from certmark.smoothing.voters import HostVoter
 
 
 def best_seconds(work: Callable[[], object], repeats: int) -> float:

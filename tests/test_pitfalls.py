@@ -141,7 +141,9 @@ def test_two_sets_with_the_same_file_names_share_no_answers_and_no_rows(owner, t
 
     def distil(folder):
         out = tmp_path / "s.safetensors"
-        return certmark.distil(owner.module, images=folder, queries=120, epochs=1, out=out, seed=0)
+        return certmark.distil(
+            owner.module, images=folder, queries=120, epochs=1, out=out, seed=0, overwrite=True
+        )
 
     def certify(folder):
         certmark.certify(owner.module, folder, noise=NOISE, draws=50, limit=2, out=tmp_path / "r")

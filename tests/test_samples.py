@@ -94,7 +94,7 @@ def test_a_ledger_still_spares_its_queries(samples):
 def test_certificates_and_trials_are_read_whole(samples):
     run, rows = read_certificates(samples / "certificates.jsonl")
     assert run.alpha == 0.001 and [row.index for row in rows] == [0, 1, 2]
-    assert all(row.run == run.tag and row.radius > 0 for row in rows)
+    assert all(row.run in run.tags and row.radius > 0 for row in rows)
     (job,) = read_results(samples / "attacks.json").jobs.values()
     assert list(job) == ["none", "jpeg"] and job["none"].match
     tuning = Trials.model_validate_json((samples / "noise-tuning.json").read_text())

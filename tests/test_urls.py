@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import certmark
 from certmark import InputError
 from certmark.urls import redacted, refuse_mistyped_url, refuse_token_in_path, without_credentials
 
@@ -91,3 +92,23 @@ def test_a_models_name_is_no_token(path):
 def test_it_needs_no_pytorch():
     check = "import sys, certmark.urls; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("text", MISTYPED)
+def test_no_route_quotes_a_mistyped_url(text, cli, own_file, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("CERTMARK_TRACEBACK", "1")
+    for words in (
+        ("inspect", text),
+        ("inspect", own_file, "--base", text),
+        ("inspect", own_file, "--data", data, "--against", text),
+        ("inspect", own_file, "--data", text),
+        ("inspect", own_file, text),
+        ("inspect", own_file, f"--limit={text}"),
+        ("claim", "stamp", tmp_path / "claim.json", text, "--authority", text),
+        (text,),
+    ):
+        run = cli(*words)
+        assert run.status == 2 and "SECRET" not in run.out + run.err
+    with pytest.raises(InputError) as raised:
+        certmark.load_model(text)
+    assert "SECRET" not in str(raised.value)

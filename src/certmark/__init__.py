@@ -1,4 +1,4 @@
-"""Prove that an image classifier was stolen, and certify its answers, from queries alone."""
+"""Test whether an image classifier carries your watermark, and certify its answers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from certmark.models.inspection import inspect as inspect
     from certmark.models.loading import load_model as load_model
     from certmark.noise.custom import custom_noise as custom_noise
+    from certmark.process_group import distributed as distributed
     from certmark.recipes.reproduce import reproduce as reproduce
     from certmark.rendering.radius_curves import plot_radii as plot_radii
     from certmark.rendering.report import report as report
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from certmark.smoothing.noise_search import tune_noise as tune_noise
     from certmark.smoothing.predict import predict as predict
     from certmark.smoothing.radius import radius as radius
-    from certmark.team import distributed as distributed
     from certmark.training.train import train as train
     from certmark.watermark.keeping import key as key
     from certmark.watermark.mark import mark as mark
@@ -46,7 +46,7 @@ _HOMES = {
     "custom_noise": "noise.custom",
     "demo": "demonstration",
     "distil": "distillation.distil",
-    "distributed": "team",
+    "distributed": "process_group",
     "endpoint": "models.endpoints",
     "export": "models.exporting",
     "harden": "smoothing.harden",

@@ -36,6 +36,9 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 def reading(path: Path, what: str) -> Iterator[None]:
     """Turn whatever a parser raises about `path` into an error that names the file."""
     if not path.exists():
+        from certmark.urls import refuse_mistyped_url  # which imports this file
+
+        refuse_mistyped_url(str(path))
         raise InputError(f"{path} does not exist")
     try:
         yield

@@ -134,7 +134,7 @@ def write_atomically(
     """Write all of `content` or nothing. Without `replace`, raises FileExistsError."""
     taken = _taken.get(path.resolve())
     if taken and replace and not amends_key:
-        replace = not _is_key(path) and (taken.may_replace or _is_empty(path))
+        replace = not is_key(path) and (taken.may_replace or _is_empty(path))
         if not _write(path, content, private, replace):
             others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
             kept = next(each for each in others if _write(each, content, private, replace=False))
@@ -253,7 +253,7 @@ def _is_empty(path: Path) -> bool:
     return path.is_file() and path.stat().st_size == 0
 
 
-def _is_key(path: Path) -> bool:
+def is_key(path: Path) -> bool:
     if not path.is_file():
         return False
     with (
@@ -266,5 +266,5 @@ def _is_key(path: Path) -> bool:
 
 
 def _refuse_to_replace_key(path: Path) -> None:
-    if _is_key(path):
+    if is_key(path):
         raise InputError(f"{path} is a watermark key, and a key is never overwritten")

@@ -14,8 +14,11 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(task: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each amount of finished work."""
+def progress(task: str | None, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields the function to call with each amount of finished work. No `task` shows nothing."""
+    if task is None:
+        yield lambda amount: None
+        return
     console = Console(stderr=True)
     if console.is_terminal or console.is_jupyter:
         columns = TextColumn(task), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()

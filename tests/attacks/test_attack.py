@@ -14,6 +14,7 @@ from certmark.attacks import inputs
 from certmark.attacks.fine_tuning import reset
 from certmark.attacks.table import ATTACKS, Row
 from certmark.attacks.thief import Surrogate, Thief
+from certmark.models.client import settled
 
 DATA = {"train": task(1000), "test": task(400, seed=1)}
 
@@ -23,7 +24,7 @@ def thief(marked, tmp_path_factory):
     labelled, unlabelled, test = (certmark.load_data(task(700, seed=seed)) for seed in (2, 3, 4))
     model = certmark.load_model(marked.model, input_shape=(1, 12, 12))
     outside = certmark.load_data(task(1500, classes=9, seed=5))
-    model.labels(test)
+    model = settled(model, test.batch())
     return lambda: Thief(
         model,
         labelled,

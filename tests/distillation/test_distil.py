@@ -5,11 +5,13 @@ from helpers import Counting, task
 
 import certmark
 from certmark import InputError, RunError
-from certmark.distillation import scouts
-from certmark.distillation.lessons import full_logits, held_out
-from certmark.distillation.scouts import _by_turns
+from certmark.distillation import query_synthesis
+from certmark.distillation.query_synthesis import _by_turns
+from certmark.distillation.transfer_set import full_logits, held_out
+from certmark.models.client import Client
 
 IMAGES = task(300)[0]
+BRIEF = {"epochs": 1, "allow_chance": True, "overwrite": True}
 NAMES = ["ant", "bee", "cat", "dog"]
 
 
@@ -21,7 +23,7 @@ def api(function, **described):
 @pytest.mark.parametrize("budget", [64, 301, 1100])
 def test_the_budget_counts_every_image_sent(owner, budget, images):
     box = Counting(owner.module)
-    result = certmark.distil(api(box), images=images, queries=budget, epochs=1, seed=0)
+    result = certmark.distil(api(box), images=images, queries=budget, seed=0, **BRIEF)
     assert result.queries == box.sent == budget - result.reused  # a repeated picture is free
 
 
@@ -33,7 +35,7 @@ def test_a_module_under_a_budget_is_only_called(owner, via):
             (len(inputs[0]), torch.is_grad_enabled() or torch.jit.is_tracing())
         )
     )
-    certmark.harden(owner.module, "gaussian:0.5", via=via, images=IMAGES, queries=200, epochs=1)
+    certmark.harden(owner.module, "gaussian:0.5", via=via, images=IMAGES, queries=200, **BRIEF)
     hook.remove()
     assert sum(count for count, _ in calls) == 200 and not any(traced for _, traced in calls)
 
@@ -72,7 +74,8 @@ def test_top_classes_need_the_list_of_all_classes(owner):
 
 def test_classes_left_out_share_the_probability_that_is_left():
     box = certmark.load_model(lambda _: np.float32([[0.7, 0.2, 0, 0]]))
-    whole = full_logits(box.query(np.zeros((1, 1, 2, 2), np.float32)), box)
+    client = Client(box)
+    whole = full_logits(client.query(np.zeros((1, 1, 2, 2), np.float32)), client.model)
     assert torch.tensor(whole).softmax(1)[0].tolist() == pytest.approx([0.7, 0.2, 0.05, 0.05])
 
 
@@ -96,7 +99,7 @@ def test_later_queries_are_balanced_over_the_classes():
         seen.extend((lead > 0).tolist())
         return torch.stack([0 * lead, lead], 1)
 
-    certmark.distil(api(lopsided), queries=2500, epochs=1, seed=0)
+    certmark.distil(api(lopsided), queries=2500, **BRIEF, seed=0)
     assert np.mean(seen[:500]) < 0.2 and 0.35 < np.mean(seen[-500:]) < 0.65
 
 
@@ -106,7 +109,7 @@ def test_classes_take_turns_with_their_best_first():
 
 
 def test_no_query_is_bred_from_a_held_out_image(owner, monkeypatch):
-    parents, honest = set(), scouts.variants
+    parents, honest = set(), query_synthesis.variants
     box = Counting(owner.module)
     sent = []
 
@@ -114,14 +117,14 @@ def test_no_query_is_bred_from_a_held_out_image(owner, monkeypatch):
         parents.update(each.numpy().tobytes() for each in torch.cat([images, partners]))
         return honest(images, partners, generator)
 
-    monkeypatch.setattr(scouts, "variants", recording)
-    certmark.distil(lambda x: sent.extend(x) or box(x), images=IMAGES, queries=900, epochs=1)
+    monkeypatch.setattr(query_synthesis, "variants", recording)
+    certmark.distil(lambda x: sent.extend(x) or box(x), images=IMAGES, queries=900, **BRIEF)
     used = [(each * 255).round().byte().numpy().tobytes() in parents for each in sent[:300]]
     assert used == (~held_out(300, 300)).tolist()
 
 
 def test_labels_in_images_are_ignored(owner):
-    result = certmark.distil(owner.module, images=(IMAGES, [-7] * 300), queries=300, epochs=1)
+    result = certmark.distil(owner.module, images=(IMAGES, [-7] * 300), queries=300, **BRIEF)
     assert result.queries == 300
 
 
@@ -129,7 +132,7 @@ def test_labels_in_images_are_ignored(owner):
 def test_a_broken_run_resumes_within_the_same_budget_and_pays_nothing_twice(
     owner, images, tmp_path
 ):
-    run = {"images": images, "queries": 1200, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    run = {"images": images, "queries": 1200, **BRIEF, "out": tmp_path / "s.safetensors"}
     broken = Counting(owner.module, 700, OSError("gone"))
     mended, again, more = (Counting(owner.module) for _ in range(3))
     with pytest.raises(RunError, match="gone"):
@@ -145,7 +148,7 @@ def test_a_broken_run_resumes_within_the_same_budget_and_pays_nothing_twice(
 
 
 def test_answers_are_never_taken_for_another_models(owner, own_file, tmp_path):
-    run = {"images": IMAGES, "queries": 300, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    run = {"images": IMAGES, "queries": 300, **BRIEF, "out": tmp_path / "s.safetensors"}
     queries = [
         certmark.distil(model, **run).queries for model in (owner.module, own_file, owner.module)
     ]
@@ -156,7 +159,7 @@ def test_answers_are_never_taken_for_another_models(owner, own_file, tmp_path):
 
 @pytest.mark.parametrize("kind", ["logits", "labels"])
 def test_a_black_box_that_changed_behind_its_name_is_refused(owner, kind, tmp_path):
-    run = {"images": IMAGES, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    run = {"images": IMAGES, **BRIEF, "out": tmp_path / "s.safetensors"}
     certmark.distil(api(lambda x: ANSWERS[kind](owner.module(x))), queries=200, **run)
     changed = Counting(lambda x: ANSWERS[kind](owner.module(x).roll(1, 1)))
     with pytest.raises(InputError, match="no longer answers as it did"):
@@ -172,7 +175,7 @@ def test_a_model_that_gives_one_answer_stops_costing_queries():
 
 
 def test_a_crash_in_the_last_request_still_lets_the_run_finish(owner, tmp_path):
-    run = {"images": task(996)[0], "queries": 996, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    run = {"images": task(996)[0], "queries": 996, **BRIEF, "out": tmp_path / "s.safetensors"}
     broken, mended = Counting(owner.module, 970), Counting(owner.module)
     with pytest.raises(KeyboardInterrupt):
         certmark.distil(api(broken), **run)
@@ -189,12 +192,12 @@ def test_first_requests_that_time_out_count_against_the_budget(tmp_path):
 
 
 def test_named_answers_are_not_reused_under_another_class_order(owner, tmp_path):
-    run = {"images": IMAGES, "queries": 100, "epochs": 1, "out": tmp_path / "s.safetensors"}
+    run = {"images": IMAGES, "queries": 100, **BRIEF, "out": tmp_path / "s.safetensors"}
     certmark.distil(api(lambda x: named(owner.module(x)), classes=NAMES), **run)
     with pytest.raises(InputError, match="in the order ant, bee, cat, dog"):
         certmark.distil(api(lambda x: named(owner.module(x)), classes=NAMES[::-1]), **run)
 
 
 def test_accuracy_is_never_measured_on_images_that_were_asked_about(owner):
-    result = certmark.distil(owner.module, images=IMAGES, data=task(300), queries=300, epochs=1)
+    result = certmark.distil(owner.module, images=IMAGES, data=task(300), queries=300, **BRIEF)
     assert result.accuracy is None

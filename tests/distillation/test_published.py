@@ -6,7 +6,7 @@ import certmark
 from certmark import InputError, RunError
 from certmark.noise import parse_noise
 from certmark.training import loop
-from certmark.training.course import Course
+from certmark.training.hyperparameters import Hyperparameters
 
 
 def api(function):
@@ -15,7 +15,13 @@ def api(function):
 
 def test_the_game_learns_resumes_and_serves_a_noise_at_no_cost(owner, data, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
-    run = {"method": "published", "queries": 12_000, "out": tmp_path / "s.safetensors", "seed": 0}
+    run = {
+        "method": "published",
+        "queries": 12_000,
+        "out": tmp_path / "s.safetensors",
+        "seed": 0,
+        "overwrite": True,
+    }
     broken = Counting(owner.module, 4600, OSError("gone"))
     mended, again = Counting(owner.module), Counting(owner.module)
     with pytest.raises(RunError, match="gone"):
@@ -23,21 +29,30 @@ def test_the_game_learns_resumes_and_serves_a_noise_at_no_cost(owner, data, tmp_
     result = certmark.distil(api(mended), **run)
     assert 10_000 < broken.sent + mended.sent <= 12_000 and result.reused >= 768
     assert certmark.inspect(result.model, data).accuracy > 0.5
-    hardened = certmark.harden(api(again), "laplace:0.5", epochs=1, zeta=0.1, **run)
+    hardened = certmark.harden(
+        api(again), "laplace:0.5", epochs=1, zeta=0.1, allow_chance=True, **run
+    )
     assert again.sent == 0 and hardened.agreement_on == "synthetic"
 
 
 def test_the_training_rule_learns_only_from_contested_votes():
-    course = Course(1, 0.1, parse_noise("gaussian:1"), mirror=False, zeta=0.2)
+    chosen = Hyperparameters(1, 0.1, parse_noise("gaussian:1"), mirror=False, zeta=0.2)
     votes = torch.tensor([[0] * 8, [0] * 7 + [1], [0] * 6 + [1] * 2, [1] * 8]).T.flatten()
     outputs = torch.eye(2)[votes].requires_grad_()
-    course.loss(outputs, torch.zeros(4, dtype=torch.long), 0).backward()
+    chosen.loss(outputs, torch.zeros(4, dtype=torch.long), 0).backward()
     assert outputs.grad.view(8, 4, 2).ne(0).any(2).any(0).tolist() == [False, False, True, False]
 
 
 def test_the_baseline_denoiser_keeps_to_its_budget_and_needs_scores(owner, tmp_path):
     box, images = Counting(owner.module), task(300)[0]
-    run = {"via": "denoiser", "method": "published", "images": images, "queries": 1100, "seed": 0}
+    run = {
+        "via": "denoiser",
+        "method": "published",
+        "images": images,
+        "queries": 1100,
+        "seed": 0,
+        "overwrite": True,
+    }
     out = tmp_path / "d.safetensors"
     result = certmark.harden(api(box), "gaussian:0.25", epochs=15, out=out, **run)
     assert 950 < result.queries == box.sent <= 1100
@@ -48,7 +63,7 @@ def test_the_baseline_denoiser_keeps_to_its_budget_and_needs_scores(owner, tmp_p
 
 
 def test_paid_steps_are_repeated_for_free_and_a_raised_budget_covers_both_runs(owner, tmp_path):
-    run = {"via": "denoiser", "method": "published", "epochs": 1, "seed": 0}
+    run = {"via": "denoiser", "method": "published", "epochs": 1, "seed": 0, "overwrite": True}
     run |= {"images": task(300)[0], "out": tmp_path / "d.safetensors"}
     broken, mended = Counting(owner.module, 1000), Counting(owner.module)
     with pytest.raises(KeyboardInterrupt):

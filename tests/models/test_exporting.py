@@ -1,6 +1,7 @@
 import hashlib
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -10,7 +11,7 @@ import certmark
 
 
 class Asserting(torch.nn.Module):
-    """Tracing warns about the check, so this goes through torch.export."""
+    """It checks its input, and returns more than its scores."""
 
     def __init__(self, module):
         super().__init__()
@@ -46,3 +47,11 @@ def test_int8_keeps_the_noise_and_is_certified_as_itself(data, tmp_path):
     assert runs[1].certified_accuracy[1].accuracy == pytest.approx(
         runs[0].certified_accuracy[1].accuracy, abs=0.1
     )
+
+
+def test_nothing_in_a_customers_copy_names_certmark(own_file, owner, data, tmp_path):
+    bare = certmark.export(own_file, tmp_path / "bare.onnx").out
+    described = certmark.load_model(owner.module, mean=[0.01], input_shape=(1, 12, 12))
+    other = certmark.export(described, tmp_path / "described.onnx").out
+    assert not any(b"certmark" in each.read_bytes().lower() for each in (bare, other))
+    assert not onnx.load(bare).metadata_props and certmark.load_model(other).spec.mean == (0.01,)

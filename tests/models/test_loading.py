@@ -52,15 +52,15 @@ def test_onnx_inputs_are_prepared_as_declared(tmp_path, sides):
     nhwc = (IMAGES.transpose(0, 2, 3, 1) * 255 - mean) / std
     sent = nhwc if sides[-1] == 3 else nhwc.transpose(0, 3, 1, 2)
     assert np.allclose(model.query(IMAGES).logits, sent.reshape(7, -1) @ WEIGHTS, atol=1e-4)
-    assert model.backend.sha256 == hashlib.sha256((tmp_path / "m.onnx").read_bytes()).hexdigest()
+    assert model.runtime.sha256 == hashlib.sha256((tmp_path / "m.onnx").read_bytes()).hexdigest()
 
 
 def test_the_hash_covers_external_weights(tmp_path):
     saving = {"save_as_external_data": True, "location": "w.bin", "size_threshold": 0}
     path = linear_graph(tmp_path / "m.onnx", ["n", 60], **saving)
-    first = load_model(path).backend.sha256
+    first = load_model(path).runtime.sha256
     (tmp_path / "w.bin").write_bytes((-WEIGHTS).tobytes())
-    assert load_model(path).backend.sha256 != first
+    assert load_model(path).runtime.sha256 != first
 
 
 def test_a_module_in_training_mode_is_queried_in_evaluation_mode_and_handed_back(owner, data):

@@ -134,7 +134,7 @@ def with_outputs(*outputs):
 def test_the_scores_are_found_among_several_outputs(saved, outputs):
     path = saved(with_outputs(*outputs.split()))
     assert answers_as_the_weights_do(path)
-    assert load_model(path).backend.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+    assert load_model(path).runtime.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 @pytest.mark.parametrize("outputs", ["score=max out=argmax", "a=softmax b=logits"])
@@ -210,3 +210,31 @@ def test_a_graph_inside_a_model_file_reads_no_other_file(tmp_path, monkeypatch):
     save_file({}, "m.safetensors", metadata)
     with pytest.raises(InputError, match="weights that are not in it"):
         load_model("m.safetensors")
+
+
+@pytest.mark.parametrize("sides", [["n", 60, 1], ["n", 1, 60], [1, 60, 1, 1]])
+def test_a_flat_input_with_a_spare_axis(saved, sides):
+    path = saved(graph_of(sides=sides))
+    assert answers_as_the_weights_do(path)
+    assert answers_as_the_weights_do(load_model(path, input_shape=(3, 4, 5)))
+    with pytest.raises(InputError, match="takes 60 values"):
+        load_model(path, input_shape=(3, 4, 4))
+
+
+def test_a_model_that_takes_blue_first_keeps_its_mean_in_rgb(saved):
+    model = load_model(saved(graph_of()), channels="bgr", mean=[0.1, 0.2, 0.3])
+    sent = (IMAGES - np.float32([0.1, 0.2, 0.3])[:, None, None])[:, ::-1]
+    assert np.allclose(model.query(IMAGES).logits, sent.reshape(7, 60) @ WEIGHTS, atol=1e-4)
+
+
+def test_scikit_learns_classes_keep_their_names(saved):
+    zipped = node("ZipMap", ["y"], ["z"], domain="ai.onnx.ml", classlabels_strings=["b", "c", "a"])
+    model = load_model(saved(graph_of([*LINEAR, zipped], ["z"])))
+    assert model.spec.class_names == ("a", "b", "c")
+    assert model.query(IMAGES).labels.tolist() == ((LOGITS.argmax(1) + 1) % 3).tolist()
+
+
+@pytest.mark.parametrize("what", ["max", "top"])
+def test_the_best_scores_alone_are_no_answer(saved, what):
+    with pytest.raises(InputError, match="not whose they are"):
+        load_model(saved(with_outputs(f"out={what}")))

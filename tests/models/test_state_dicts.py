@@ -84,7 +84,7 @@ def test_half_precision_weights_give_the_answers_of_the_clean_file(owner, tmp_pa
     save_file(prefixed("module.", halved), tmp_path / "half.safetensors")
     model = load_model(owner.code, weights=tmp_path / "half.safetensors")
     images = np.random.default_rng(0).random((4, 1, 12, 12), np.float32)
-    assert model.backend.precision == "float32"
+    assert model.runtime.precision == "float32"
     assert np.allclose(
         model.query(images).logits, load_model(owner.module).query(images).logits, atol=0.02
     )

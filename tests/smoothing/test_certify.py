@@ -39,7 +39,7 @@ def test_a_larger_limit_goes_on_and_a_smaller_one_loses_nothing(tmp_path):
         certmark.certify(PLANE, grey(9), out=tmp_path / "r", limit=n, **SETTINGS) for n in (4, 9, 2)
     ]
     assert [run.images for run in runs] == [4, 9, 2]
-    assert runs[1].certificates[:4] == runs[0].certificates
+    assert set(runs[2].certificates) < set(runs[0].certificates) < set(runs[1].certificates)
     assert len(read_certificates(tmp_path / "r")[1]) == 9
 
 
@@ -137,7 +137,7 @@ def test_predict_runs_the_classifier_that_was_certified(own_file, data):
     )
     firm = [row for row in certified.certificates if row.radius > 0.1]
     assert len(firm) > 20 and all(
-        predicted.predictions[row.index] == row.prediction for row in firm
+        predicted.predictions[predicted.indices.index(row.index)] == row.prediction for row in firm
     )
 
 

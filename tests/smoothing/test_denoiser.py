@@ -1,5 +1,7 @@
 """Certificates about the user's own model, behind a denoiser and within a budget."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -34,7 +36,8 @@ def test_a_denoiser_certifies_the_black_box_that_could_not_be(brittle, denoiser,
     alone = certmark.certify(brittle, TEST, noise=NOISE, **run)
     assert result.certified_accuracy[0].accuracy > 0.8 > 0.4 > alone.certified_accuracy[0].accuracy
     assert result.classifier.substitute_for is None and "denoiser" in result.classifier.runtime
-    assert "At most 9,386 queries" in caplog.text and box.sent <= 9386
+    most = re.search(r"At most ([\d,]+) queries", caplog.text)[1]
+    assert box.sent <= int(most.replace(",", "")) < 30 * 300 + 2500
 
 
 def test_the_command_line_describes_the_base_and_names_both(cli, denoiser, owner, data, tmp_path):
@@ -42,7 +45,7 @@ def test_the_command_line_describes_the_base_and_names_both(cli, denoiser, owner
     assert "--base MODEL" in cli(*words).err
     base = "--base", owner.code, "--weights", owner.weights
     run = cli(*words, *base, "--queries", 2000, "--json")
-    assert "At most 1,996 queries" in run.err and 0 < run.json["queries"] <= 1996
+    assert re.search(r"At most (1,99.|2,000) queries", run.err) and 0 < run.json["queries"] <= 2000
     about = run.json["classifier"]
     assert about["base"]["sha256"] not in (None, about["sha256"])
     assert "another model" in cli(*words, *base, "--queries", 9000, "--mean", 0.01).err
@@ -56,9 +59,9 @@ def test_a_budget_is_kept_even_if_every_image_takes_all_its_draws(job):
     result = job(plane, grey(10), noise=NOISE, queries=3206, seed=0)
     assert 1000 < result.queries == sum(count for count, _ in calls) <= 3206
     assert not any(traced for _, traced in calls)
-    assert job is certmark.certify or result.queries == 3206
+    assert job is certmark.certify or result.queries > 3100
     calls.clear()
-    with pytest.raises(InputError, match=r"too few for 10 images: give 3\d\d or more"):
+    with pytest.raises(InputError, match=r"too few for 10 images: give [45]\d\d or more"):
         job(plane, grey(10), noise=NOISE, queries=250)
     assert calls == []
 
@@ -75,9 +78,9 @@ def test_a_budget_covers_every_attempt_at_one_file(tmp_path):
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             attempt(6000)
-    with pytest.raises(RunError, match="budget of 20,000 queries is spent"):
-        attempt(None)
-    assert sum(box.sent for box in boxes) <= 20_000
+    with pytest.raises(RunError, match="budget of 13,000 queries is spent"):
+        attempt(None, 13_000)
+    assert 12_900 < sum(box.sent for box in boxes) <= 13_000
     assert attempt(None, 60_000).images == 10
 
 

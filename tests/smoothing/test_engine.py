@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from certmark.smoothing.engine import sample_all
+from certmark.smoothing.engine import Job, sample_all
 from certmark.stats.stopping import CertifyRule, Votes
 
 
@@ -20,10 +20,11 @@ def run(workers, most_open):
     def jobs():
         for index in range(30):
             held.append(index + 1 - len(verdicts))
-            yield index, np.zeros((1, 2, 2), np.float32), CertifyRule(2000, 0.001, 0.5).sample(0)
+            rule = CertifyRule(2000, 0.001, 0.5).sample(0)
+            yield Job(index, np.zeros((1, 2, 2), np.float32), rule, b"secret")
 
-    voter = SimpleNamespace(capacity=4096, room=4096, workers=workers, count=count)
-    for index, verdict in sample_all(jobs(), voter, b"secret", most_open):
+    counter = SimpleNamespace(capacity=4096, room=4096, workers=workers, count=count)
+    for index, verdict in sample_all(jobs(), counter, most_open):
         verdicts[index] = verdict
     return verdicts, max(held)
 

@@ -23,11 +23,8 @@ def test_answers_that_depend_on_the_batch_stop_the_run(tmp_path, masked_logit):
 
 
 def test_a_model_that_changes_gets_no_row(tmp_path):
-    sent = []
-
     def drifting(images):
-        sent.append(len(images))
-        return PLANE(images) * (1 if sum(sent) < 300 else -1)
+        return PLANE(images) * (-1 if (tmp_path / "r").exists() else 1)
 
     with pytest.raises(RunError, match="changed"):
         certmark.certify(drifting, grey(1), out=tmp_path / "r", **SETTINGS)

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 import certmark
 from certmark.models.architectures import ARCHITECTURES
 from certmark.noise.additive import Additive
-from certmark.training import course, loop
+from certmark.training import hyperparameters, loop
 from certmark.training.augment import shift_and_mirror
 
 
@@ -22,7 +22,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(owner, data, tmp_
         return shift_and_mirror(images, **options)
 
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
-    monkeypatch.setattr(course, "shift_and_mirror", dying)
+    monkeypatch.setattr(hyperparameters, "shift_and_mirror", dying)
     with pytest.raises(KeyboardInterrupt):
         certmark.train(owner.module, data, out=tmp_path / "b.safetensors", **run)
     assert not (tmp_path / "b.safetensors").exists()

@@ -37,12 +37,12 @@ def refusing(model, refuses, filler=0.0, **options):
     suspect = open_suspect(Querying(model, device="cpu"), False, **options)
 
     def buy(images):
-        answers, refused = suspect.model.query(images), refuses(images)
+        answers, refused = suspect.client.fresh(images), refuses(images)
         if answers.logits is not None:
             answers.logits[refused] = filler * np.arange(answers.width)
         return replace(answers, labels=np.where(refused, -1, answers.labels))
 
-    suspect.buy = buy
+    suspect.client.query = buy
     return suspect
 
 

@@ -77,7 +77,9 @@ def test_a_suspect_that_favours_one_side_of_each_boundary_gives_them_no_weight(m
 def test_the_key_predicts_some_of_what_an_innocent_model_does(marked):
     offsets = Parts.of(open_key(marked.key).arrays).broad
     innocent = certmark.train("lenet", DATA, epochs=2, seed=5).model
-    margins = evidence.label_margins(innocent.labels(Images.of(offsets.images)), *offsets.pairs.T)
+    margins = evidence.label_margins(
+        innocent.query(Images.of(offsets.images).batch()).labels, *offsets.pairs.T
+    )
     from_margins, from_all = (
         np.var(margins - columns @ np.linalg.lstsq(columns, margins)[0])
         for columns in (offsets.expected[:, :4], offsets.expected)

@@ -19,9 +19,9 @@ from certmark.data.images import Images
 from certmark.data.loading import FOR_TRAINING, DataLike
 from certmark.errors import CertmarkError, InputError, writing
 from certmark.files import check_output
-from certmark.models.accuracy import sound_accuracy
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
+from certmark.models.client import Client
 from certmark.models.loading import as_classifier
 from certmark.progress import log
 from certmark.randomness import digest
@@ -62,16 +62,13 @@ def attack(settings: AttackSettings) -> AttackResult:
     model was never trained on; and `outside` images of another kind. They extract into `arch` for
     so many `epochs`. Finished attacks are kept in `out`, and are not run again.
     """
-    key, device, alpha = (
-        open_key(settings.key, settings.passphrase),
-        settings.device,
-        settings.alpha,
-    )
+    key = open_key(settings.key, settings.passphrase)
+    device, alpha = settings.device, settings.alpha
     method = scheme_of_key(key.scheme, settings.scheme)
     marked, *suspects = (
         as_classifier(each, device) for each in (settings.model, *settings.innocent)
     )
-    if address := next((each.address for each in (marked, *suspects) if each.address), None):
+    if address := next((a for each in (marked, *suspects) if (a := each.runtime.address)), None):
         raise InputError(
             f"attack would send {address} many thousands of queries, with no budget; "
             "give the model's own file, or test the endpoint with `verify`"
@@ -105,7 +102,8 @@ def attack(settings: AttackSettings) -> AttackResult:
                 "training split"
             )
     other = None if settings.outside is None else _open_outside(marked, settings.outside)
-    before = sound_accuracy(marked, test, "attack")
+    before = (client := Client(marked)).sound_accuracy(test, "attack")
+    marked = client.model
 
     labelled_third = every_nth(division.train, 3)[0]
     labelled_third = labelled_third.subset(

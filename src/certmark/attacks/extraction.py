@@ -9,11 +9,10 @@ from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.images import Images
 from certmark.data.procedural import pictures_in_blocks
 from certmark.distillation.distil import distil
-from certmark.distillation.lessons import full_logits
-from certmark.models.answers import Answers
-from certmark.models.module import ModuleBackend
+from certmark.distillation.transfer_set import full_logits
+from certmark.models.client import Client
 from certmark.smoothing.harden import harden
-from certmark.training.course import Course
+from certmark.training.hyperparameters import RATE_FROM_SCRATCH, Hyperparameters
 from certmark.training.supervised import new_classifier, teach
 
 _DATA_FREE_QUERIES = 2  # for each image that the other extractions ask about
@@ -25,20 +24,20 @@ def retrain(
 ) -> Surrogate:
     """`across` architectures, or in the owner's, where the thief has it."""
     images, model = images or thief.unlabelled, thief.model
-    answers = Answers.join(model.stream(images))
-    lessons = replace(images, labels=answers.labels, class_names=None)
-    if across or not isinstance(model.backend, ModuleBackend):
-        classes = model.classes or int(answers.labels.max()) + 1
-        pupil = new_classifier(thief.arch, lessons, max(2, classes), thief.seed, thief.device)
+    answers, trainer = Client(model).answers(images), thief.trainer
+    taught = replace(images, labels=answers.labels, class_names=None)
+    if across or model.runtime.module is None:
+        classes = max(2, model.classes or int(answers.labels.max()) + 1)
+        student = new_classifier(
+            thief.arch, taught, classes, trainer.secret("weights"), trainer.device
+        )
     else:
         network = stolen(thief).cpu()
         reset(network, thief.seed)
-        pupil = network.result()
+        student = network.result()
     logits = full_logits(answers, model) if soft else None
-    course = Course.of(thief.epochs, None, None, mirror=False, from_scratch=True)
-    return Surrogate(
-        teach(pupil, lessons, course, checkpoint=thief.checkpoint(), seed=thief.seed, logits=logits)
-    )
+    chosen = Hyperparameters(thief.epochs, RATE_FROM_SCRATCH, None, mirror=False)
+    return Surrogate(teach(student, taught, chosen, trainer, logits=logits))
 
 
 def knockoff(thief: Thief) -> Surrogate:
@@ -58,6 +57,7 @@ def data_free(thief: Thief) -> Surrogate:
         out=thief.scratch / "substitute.safetensors",
         arch=thief.arch,
         epochs=max(1, thief.epochs // _DATA_FREE_QUERIES),
+        allow_chance=True,
         seed=thief.seed,
         device=thief.device,
     )
@@ -74,6 +74,7 @@ def hardened(thief: Thief) -> Surrogate:
         out=thief.scratch / "hardened.safetensors",
         arch=thief.arch,
         epochs=max(1, thief.epochs // 2),  # each step takes two noisy copies
+        allow_chance=True,
         seed=thief.seed,
         device=thief.device,
     )

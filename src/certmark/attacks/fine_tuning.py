@@ -12,7 +12,7 @@ from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed, new_secret
 from certmark.training.augment import shift_and_mirror
-from certmark.training.loop import Forward, Schedule, fit, steps_for
+from certmark.training.loop import Forward, Schedule, steps_for
 from certmark.training.trainable import Trainable
 
 USUAL_RATE = 1e-3
@@ -46,10 +46,7 @@ def tuned(
     rows = np.arange(len(examples)) if rows is None else rows
     steps = steps_for(epochs, len(thief.labelled), _BATCH_SIZE)
     schedule = Schedule(steps, _BATCH_SIZE, rate, decay, plain_sgd=True)
-    checkpoint = thief.checkpoint(stage)
-    fit(
-        network, objective, rows, schedule, task="Attacking", checkpoint=checkpoint, seed=thief.seed
-    )
+    thief.trainer.fit(network, objective, rows, schedule, "Attacking", stage)
     return network.result()
 
 

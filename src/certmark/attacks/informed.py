@@ -10,7 +10,7 @@ from torch.nn import functional
 from certmark.attacks.fine_tuning import USUAL_RATE, stolen, tuned
 from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.images import Images, Indices, to_levels
-from certmark.models.answers import Answers
+from certmark.models.client import Client
 
 _NEAR_SHARE = 0.25
 
@@ -33,9 +33,9 @@ class _Joined:
 
 def retrain_boundary(thief: Thief) -> Surrogate:
     """At ten times the usual rate, mostly on images near a boundary. Labelled ones get their true
-    labels. Unlabelled ones get their two best classes equally, which erases the model's leaning."""
+    labels. Unlabelled ones get their two best classes equally, which erases the model's choice."""
     images, known = Images.of(_Joined(thief.labelled, thief.unlabelled)), len(thief.labelled)
-    logits = Answers.join(thief.model.stream(images)).logits
+    logits = Client(thief.model).answers(images).logits
     assert logits is not None
     best = torch.from_numpy(logits).topk(2)
     margins = (best.values[:, 0] - best.values[:, 1]).numpy()

@@ -5,7 +5,7 @@ the entropy. Each threshold is chosen on half of the images, and judged on the o
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -17,16 +17,18 @@ from certmark.attacks.results import Share
 from certmark.data.images import Images
 from certmark.data.provenance import appears_in
 from certmark.errors import InputError
-from certmark.models.accuracy import accuracy, check_labels
+from certmark.models.accuracy import accuracy
 from certmark.models.answers import Answers
-from certmark.models.classifier import Classifier, share_budget
+from certmark.models.classifier import Classifier
+from certmark.models.client import Client, sharing_budget
 from certmark.models.loading import as_classifier
 from certmark.noise import Noise, parse_noise, sampler_for
 from certmark.progress import progress
 from certmark.randomness import derive_seed, new_secret
 from certmark.settings import job
 from certmark.settings.evaluation import FEWEST_AUDITED, AuditPrivacySettings
-from certmark.smoothing.smoothed import QUERIES_AT_START, QUERIES_PER_VERDICT, Smoothed
+from certmark.smoothing.engine import Job
+from certmark.smoothing.smoothed import Smoothed, queries_for_checks
 from certmark.stats.binomial import interval
 from certmark.stats.stopping import Sampling, Verdict
 
@@ -85,12 +87,8 @@ def audit_privacy(settings: AuditPrivacySettings) -> AuditPrivacyResult:
     are. A smoothed classifier shows the attacker its votes in so many `draws`. `queries` limits the
     images sent to `model`, or to all the URLs together.
     """
-    device, draws, noise, queries = (
-        settings.device,
-        settings.draws,
-        settings.noise,
-        settings.queries,
-    )
+    device, draws = settings.device, settings.draws
+    noise, queries = settings.noise, settings.queries
     original = as_classifier(settings.model, device)
     plain = {"original": original}
     if settings.substitute is not None:
@@ -119,18 +117,24 @@ def audit_privacy(settings: AuditPrivacySettings) -> AuditPrivacyResult:
     for group in groups:
         group.required_labels("audit-privacy")
 
-    models = [each for _, each, _ in subjects]
-    meter = share_budget(models, queries)
-    smoothed = QUERIES_AT_START + 2 * count * (draws + QUERIES_PER_VERDICT)
-    costs = (smoothed if noise else 2 * count for _, each, noise in subjects if each.meter is meter)
-    meter.require_room(sum(costs), "--limit")
-    audits = tuple(_audit(*subject, groups, draws, secret) for subject in subjects)
+    clients = sharing_budget([each for _, each, _ in subjects], queries)
+    runs = [
+        (name, client, noise) for (name, _, noise), client in zip(subjects, clients, strict=True)
+    ]
+    paid, images = [run for run in runs if run[1].pays], 2 * count
+    costs = (
+        images * draws + queries_for_checks(c, training.dimension, images) if n else images
+        for _, c, n in paid
+    )
+    meter = paid[0][1].meter if paid else None
+    if meter is not None:
+        meter.require_room(sum(costs), "--limit")
+    audits = tuple(_audit(*run, groups, draws, secret) for run in runs)
     notes = ["these attacks are simple ones: if they fail, a stronger one may not"]
     record = original.card.training_record if original.card else ()
     if record and not appears_in(record, training):
         notes.append("the model's file does not recognise the train split as its training images")
-    sent = meter.sent if queries or any(each.address for each in models) else None
-    return AuditPrivacyResult(audits, count, tuple(notes), sent)
+    return AuditPrivacyResult(audits, count, tuple(notes), meter.sent if meter else None)
 
 
 def attack(signal: str, members: Scores, others: Scores) -> Attack:
@@ -150,24 +154,24 @@ def attack(signal: str, members: Scores, others: Scores) -> Attack:
 
 def _audit(
     name: str,
-    model: Classifier,
+    client: Client,
     noise: Noise | None,
     groups: Sequence[Images],
     draws: int,
     secret: bytes,
 ) -> Audit:
-    shape = model.spec.input_shape or groups[0].shape
+    shape = client.model.spec.input_shape or groups[0].shape
     if shape != groups[0].shape:
         raise InputError(f"the {name} takes images of another shape than the original")
-    model = replace(model, spec=model.spec.updated({"input_shape": shape}))
-    smoothed = None if noise is None else Smoothed(model, sampler_for(noise), shape)
+    client.expect(groups[0])
+    smoothed = None if noise is None else Smoothed(client, sampler_for(noise), shape)
     accuracies, signals = [], []
     for number, images in enumerate(groups):
         if smoothed is None:
-            answers = Answers.join(model.stream(images))
+            answers = client.answers(images)
         else:
             answers = _votes(smoothed, images, draws, secret + bytes([number]))
-        check_labels(model, images, None if smoothed else answers.labels)
+        client.check_labels(images, None if smoothed else answers.labels)
         labels = images.required_labels("audit-privacy")
         accuracies.append(accuracy(answers.labels, labels))
         signals.append(dict(_signals(answers, labels)))
@@ -195,12 +199,14 @@ def _votes(smoothed: Smoothed, images: Images, draws: int, secret: bytes) -> Ans
         return Verdict(None, 0.0, draws)
 
     pixels = (image for block in images.blocks() for image in block)
-    jobs = ((index, image, sample(index)) for index, image in enumerate(pixels))
+    jobs = (Job(index, image, sample(index), secret) for index, image in enumerate(pixels))
     with progress("Smoothing", len(images)) as advance:
-        for _ in smoothed.sample(jobs, secret, len(images) * draws):
+        for _ in smoothed.sample(jobs, len(images) * draws):
             advance(1)
     largest = max(images.required_labels("audit-privacy").max(), *map(max, tallies.values()))
-    counts = np.zeros((len(images), max(smoothed.classifier.classes or 2, largest + 1)), np.float32)
+    counts = np.zeros(
+        (len(images), max(smoothed.client.model.classes or 2, largest + 1)), np.float32
+    )
     for index, votes in tallies.items():
         counts[index, list(votes)] = list(votes.values())
     return Answers(counts.argmax(1), np.log(counts + 0.5 / counts.shape[1]))

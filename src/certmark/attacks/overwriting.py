@@ -13,6 +13,7 @@ def overwrite(thief: Thief) -> Surrogate:
         thief.labelled,
         key=thief.scratch / "key",
         out=thief.scratch / "marked.safetensors",
+        overwrite=True,
         max_loss=0.05,
         seed=seed,
         device=thief.device,

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 
 from certmark.data.images import Images
-from certmark.models.backend import FunctionBackend
+from certmark.devices import choose_device
 from certmark.models.classifier import Classifier
+from certmark.models.runtimes.function import FunctionRuntime
 from certmark.models.spec import Spec
-from certmark.training.checkpoint import Checkpoint
+from certmark.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Thief:
     scratch: Path
     """A folder for this attack's unfinished work."""
 
-    def checkpoint(self, stage: str = "") -> Checkpoint:
-        return Checkpoint(self.scratch / f"checkpoint{stage}")
+    @property
+    def trainer(self) -> Trainer:
+        return Trainer(choose_device(self.device), self.seed, self.scratch / "model")
 
 
 @dataclass(frozen=True)
@@ -60,4 +62,4 @@ class Surrogate:
         assert model.reading is not None
         kind = "labels" if model.reading.outputs == "labels" else "logits"
         spec = model.spec.model_dump(include={"input_shape", "class_names"}) | {"outputs": kind}
-        return Classifier(FunctionBackend(answer), Spec().updated(spec))
+        return Classifier(FunctionRuntime(answer), Spec().updated(spec))

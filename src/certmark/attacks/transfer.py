@@ -1,7 +1,6 @@
 """Transfer learning: the stolen model gets a new last layer, and is trained for other classes."""
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from certmark.attacks.thief import Surrogate, Thief
 from certmark.data.holdout import every_nth
 from certmark.data.images import Images, Indices, to_levels
 from certmark.models.classifier import Classifier
+from certmark.models.runtimes.pytorch import copy_of
 from certmark.training.trainable import Trainable
 
 
@@ -41,13 +41,13 @@ def transfer(thief: Thief) -> Surrogate:
     network = stolen(thief)
     old = last_layer(network, training)
     name = next(name for name, part in network.module.named_modules() if part is old)
-    module, head = copy.deepcopy(network.module), nn.Linear(old.in_features, max(2, classes))
+    module, head = copy_of(network.module), nn.Linear(old.in_features, max(2, classes))
     reset(head, thief.seed)
     module.set_submodule(name, head.to(network.device))
     spec = thief.model.spec.model_copy(
         update={"class_names": None, "outputs": "logits", "threshold": None}
     )
-    model = Classifier(replace(thief.model.module_backend, module=module), spec)
+    model = Classifier(thief.model.runtime.with_module(module), spec)
     return Surrogate(
         tuned(thief, Trainable(model, training), rate=10 * USUAL_RATE, images=training), test=test
     )

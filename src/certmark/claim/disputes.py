@@ -111,7 +111,7 @@ def _side(party: Party, trust: Trust, device: str) -> _Side:
         ):
             same = weights_sha256(original, "a dispute") == claim.terms.model_sha256
         else:
-            same = original.backend.sha256 == (claim.terms.graph_sha256 or "none")
+            same = original.runtime.sha256 == (claim.terms.graph_sha256 or "none")
         check = Check(
             "original", same, f"the original is {'not ' * (not same)}the one committed to"
         )

@@ -22,12 +22,13 @@ from certmark.files import check_output, locked, write_atomically
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
 from certmark.models.loading import as_classifier
-from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.runtimes import Runtime
 from certmark.progress import log
 from certmark.randomness import new_secret
 from certmark.settings import job
 from certmark.settings.claims import CommitSettings, CompleteSettings, StampSettings
 from certmark.settings.watermark import USUAL_ALPHA, MarkSettings, NewKey
+from certmark.training.trainer import Trainer
 from certmark.urls import is_url
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
@@ -77,7 +78,12 @@ def commit(settings: CommitSettings) -> Registered:
     original = as_classifier(settings.model, settings.device)
     model_sha256 = weights_sha256(original, "mark")
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
-    marking, _ = prepare(MarkSettings(**shared), original, original.open_data(settings.data))
+    marking, _ = prepare(
+        MarkSettings(**shared),
+        original,
+        original.open_data(settings.data),
+        Trainer(original.runtime.device),
+    )
     made = Key(Unlearning.name, Unlearning().select(marking), model_sha256, new_secret("key", None))
     needed = _needed_evidence(made, slots, by_beacon=chain is not None)
     graph = _code_free(original, marking.images.shape)
@@ -102,7 +108,7 @@ def commit(settings: CommitSettings) -> Registered:
         _require_new(path)
         file.create(replace(made, registration=registration))
         if graph:
-            write_atomically(_original_path(path), graph.graph, private=True)
+            write_atomically(_original_path(path), graph.graph or b"", private=True)
         claim.write(path)
         write_atomically(_request_path(path), request_for(claim))
     return _progress(path, claim, chain)
@@ -122,12 +128,12 @@ def _needed_evidence(key: Key, slots: int, *, by_beacon: bool) -> float:
     return needed
 
 
-def _code_free(model: Classifier, shape: Shape) -> OnnxBackend | None:
+def _code_free(model: Classifier, shape: Shape) -> Runtime | None:
     """For a dispute, in which no party's code may run. None: the model's own file will serve."""
     if model.card and model.card.architecture:
         return None
     try:
-        return to_onnx(model, shape)
+        return to_onnx(model, shape).runtime
     except RunError as error:
         log.warning("In a dispute, the judge will have to build your model: %s", error)
         return None

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -45,7 +46,7 @@ def _top(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Prove that an image classifier was stolen, and certify its answers, from queries alone."""
+    """Test whether an image classifier carries your watermark, and certify its answers."""
     if version:
         from importlib.metadata import version as version_of
 
@@ -60,22 +61,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("certmark"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    words = sys.argv[1:] if arguments is None else arguments
     try:
         command = typer.main.get_command(app)
         return int(command.main(arguments, "certmark", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        return _fail(error.format_message(), 2)
+        return _fail(error.format_message(), 2, words)
     except InputError as error:
-        return _fail(str(error), 2)
+        return _fail(str(error), 2, words)
     except (Exception, SystemExit) as error:  # Python's own status, 1, would read as a verdict
         if os.environ.get("CERTMARK_TRACEBACK"):
-            log.exception("Traceback:")
+            log.error("%s", _safe(traceback.format_exc(), words))
         known = isinstance(error, RunError)
-        return _fail(str(error) if known else f"{type(error).__name__}: {one_line(error)}", 3)
+        text = str(error) if known else f"{type(error).__name__}: {one_line(error)}"
+        return _fail(text, 3, words)
     finally:
         log.removeHandler(handler)
 
 
-def _fail(message: str, status: int) -> int:
-    print("certmark: error:", " ".join(message.split()), file=sys.stderr)
+def _fail(message: str, status: int, words: Sequence[str]) -> int:
+    print("certmark: error:", " ".join(_safe(message, words).split()), file=sys.stderr)
     return status
+
+
+def _safe(text: str, words: Sequence[str]) -> str:
+    from certmark.urls import without_credentials  # slow to import
+
+    return without_credentials(text, words)

@@ -130,11 +130,12 @@ def _parameter(name: str, setting: Setting) -> inspect.Parameter:
 
 
 def _open_model(model: Any, described: dict[str, Any], asking: dict[str, Any]) -> Any:
-    from certmark.models.user_code import is_url
+    from certmark.urls import is_url
 
     opened = {"model": model, **described}
     behind = "base" if "base" in described else "model"
     if is_url(opened[behind]):
+        asking["output_name"] = opened.pop("output_name", None)
         opened[behind] = certmark.endpoint(opened[behind], **asking)
     elif asking:
         flag = next(each.flag for each in EndpointSettings.described() if each.name in asking)

@@ -4,7 +4,8 @@ The paper gives the batch, the loss and the gradient estimate. The widths, the o
 five student steps for each of the generator's are certmark's choices.
 """
 
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,17 +15,17 @@ from torch.nn import functional
 from certmark.data.images import Images, Shape
 from certmark.data.procedural import eight_bit, pictures
 from certmark.devices import seeded
-from certmark.distillation.ledger import Ledger, open_ledger
-from certmark.distillation.paid_training import Parts, ask, train_on_queries
-from certmark.distillation.setup import Setup
-from certmark.distillation.student import Spent, architecture_for
-from certmark.errors import InputError
+from certmark.distillation.job import Distillation, Spent
+from certmark.distillation.paid_training import ask, train_on_queries
+from certmark.distillation.student import new_student
+from certmark.errors import BudgetSpent, InputError
+from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
-from certmark.randomness import derive_seed
-from certmark.team import current_team
-from certmark.training.checkpoint import Checkpoint
-from certmark.training.course import Course
-from certmark.training.supervised import new_classifier, teach
+from certmark.models.client import Client, settled
+from certmark.randomness import derive_seed, new_secret
+from certmark.training.hyperparameters import Hyperparameters
+from certmark.training.loop import Parts
+from certmark.training.supervised import teach
 
 _BATCH_SIZE = 256
 _STEP = 1e-3
@@ -32,6 +33,7 @@ _CODE_SIZE = 256
 _STUDENT_STEPS = 5
 _SLOWER_AT = 0.1, 0.3, 0.5
 _FIRST_QUERIES = 16
+_SMALL_REQUEST = 32
 _NOISE_TRAINING_PIXELS = 2**24
 
 
@@ -83,79 +85,72 @@ def _losses(outputs: Tensor, answers: Tensor) -> Tensor:
     return (outputs - answers).abs().mean(1)
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    student: Classifier
-    generated: Images
-    """Labelled by the student."""
-    check: Images
-    """Labelled by the black box."""
-    spent: Spent
-
-
 def published_substitute(
-    setup: Setup, arch: str | None, course: Course
-) -> tuple[Classifier, Checkpoint, Images, Spent]:
+    job: Distillation, chosen: Hyperparameters
+) -> tuple[Classifier, Images, Spent]:
     """The student, after any training under noise, and images to measure its agreement on."""
-    arch = architecture_for(arch, setup.order.shape)
-    outcome = current_team().from_leader(lambda: _play(setup, arch))
-    student, checkpoint = outcome.student, Checkpoint(None)
-    if course.noise is not None:
-        course = replace(course, shifted=0, most_steps=5000)
-        job = *setup.job, outcome.generated.fingerprint, arch, course
-        checkpoint = Checkpoint.beside(setup.out, *job)
-        student = student.on(setup.order.device)
+    student, generated, check, spent = job.trainer.group.from_leader(lambda: _play(job))
+    if chosen.noise is not None:
+        chosen, student = (
+            replace(chosen, shifted=0, most_steps=5000),
+            student.on(job.trainer.device),
+        )
         student = teach(
-            student, outcome.generated, course, checkpoint=checkpoint, seed=setup.order.seed
+            student, generated, chosen, job.trainer, (*job.inputs, generated.fingerprint)
         )
-    return student, checkpoint, outcome.check, outcome.spent
+    return student, check, spent
 
 
-def _play(setup: Setup, arch: str) -> _Outcome:
-    order = replace(setup.order, real=None)
+def _play(job: Distillation) -> tuple[Classifier, Images, Images, Spent]:
+    """The student, images that it has labelled, and others that the black box has."""
+    job, box, device = replace(job, real=None), job.box, job.trainer.device
     least = _FIRST_QUERIES + (_STUDENT_STEPS + 3) * _BATCH_SIZE
-    if order.budget < least:
+    if job.budget < least:
         raise InputError(f"the published method needs --queries {least} or more")
-    with open_ledger(order.ledger, order.box) as ledger:
-        secret = order.begin(ledger, "published game", arch)
+    with job.paying("published game", job.arch) as (_, secret):
         random = torch.Generator().manual_seed(derive_seed(secret))
-        sample = pictures(_FIRST_QUERIES, order.shape, random).numpy()
-        sample, _ = ledger.ask_made(sample, 0)
-        if order.box.classes is None:
+        first = _ask_made(box, pictures(_FIRST_QUERIES, job.shape, random), 0)
+        if (classes := box.model.classes) is None:
             raise InputError("the published method must know the classes; give --classes FILE")
-        images = replace(Images.of(sample), class_names=order.box.spec.class_names)
-        student = new_classifier(
-            arch, images, order.box.classes, derive_seed(secret), str(order.device)
-        )
+        student = new_student(job, first, classes, new_secret("weights", derive_seed(secret)))
         with seeded(derive_seed(secret, "generator")):
-            generator = Generator(order.shape).to(order.device)
-        _game(ledger, setup, secret, generator, student.module)
+            generator = Generator(job.shape).to(device)
+        _game(box, secret, generator, student.module)
 
-        batches = max(2, min(80, _NOISE_TRAINING_PIXELS // (_BATCH_SIZE * images.dimension)))
+        batches = max(2, min(80, _NOISE_TRAINING_PIXELS // (_BATCH_SIZE * first.dimension)))
         with torch.no_grad():
             made = [eight_bit(_pixels(generator.draw(random))).cpu() for _ in range(batches)]
-        check, answers = ledger.ask_made(made[0].numpy(), _FIRST_QUERIES)
-    student.module.eval()
+        check = _ask_made(box, made[0], _FIRST_QUERIES)
+    student = settled(student.with_module(student.module.eval()), first.batch())
     generated = Images.of(torch.cat(made[1:]).contiguous().numpy())
-    generated = replace(generated, labels=student.labels(generated))
-    return _Outcome(
-        student.on(torch.device("cpu")),
-        generated,
-        Images.of(check, answers.labels),
-        Spent(order.box.queries, ledger.reused, order.ledger),
+    generated = replace(generated, labels=Client(student).labels(generated))
+    return student.on(torch.device("cpu")), generated, check, job.spent
+
+
+def _ask_made(box: Client, made: Tensor, start: int) -> Images:
+    """What the first run had at these places, labelled as far as the budget pays for it."""
+    assert box.ledger is not None
+    box.ledger.add_made(made.numpy(), start)
+    _, channels, height, width = made.shape
+    images = Images.of(box.ledger.made_images((channels, height, width), start, len(made)))
+    parts = [box.query(images.batch(slice(_SMALL_REQUEST)))]
+    with suppress(BudgetSpent):
+        for place in range(_SMALL_REQUEST, len(images), _SMALL_REQUEST):
+            parts.append(box.query(images.batch(slice(place, place + _SMALL_REQUEST))))
+    labels = Answers.join(parts).labels
+    return replace(
+        images.subset(slice(len(labels))), labels=labels, class_names=box.model.spec.class_names
     )
 
 
-def _game(
-    ledger: Ledger, setup: Setup, secret: bytes, generator: Generator, student: nn.Module
-) -> None:
+def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) -> None:
     learning = torch.optim.SGD(student.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
     drawing = torch.optim.Adam(generator.parameters(), 5e-4)
     parts: Parts = {"generator": generator, "student": student, "sgd": learning, "adam": drawing}
 
     def losses(drawn: Tensor) -> Tensor:
         images = _pixels(drawn)
-        return _losses(student(images), ask(ledger, setup.order, images))
+        return _losses(student(images), ask(box, images))
 
     def take_step(done: float, random: torch.Generator) -> None:
         slowing = 0.3 ** sum(done >= share for share in _SLOWER_AT)
@@ -184,9 +179,5 @@ def _game(
             losses(drawn).mean().backward()
             learning.step()
 
-    ledger.reserve = _BATCH_SIZE  # for measuring agreement
-    steps = (ledger.budget - _FIRST_QUERIES - ledger.reserve) // (
-        (_STUDENT_STEPS + 2) * _BATCH_SIZE
-    )
-    train_on_queries(ledger, parts, secret, steps, take_step)
-    ledger.reserve = 0
+    cost = (_STUDENT_STEPS + 2) * _BATCH_SIZE  # and one batch is kept for measuring agreement
+    train_on_queries(box, parts, secret, cost, take_step, before=_FIRST_QUERIES, after=_BATCH_SIZE)

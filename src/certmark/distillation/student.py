@@ -1,34 +1,21 @@
-"""The substitute, learnt from lessons, and how far it can be trusted without labels."""
+"""The substitute, learnt from a transfer set, and how far it can be trusted without labels."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from certmark.data.images import Images
-from certmark.distillation.lessons import Lessons, held_out
-from certmark.distillation.setup import Setup
-from certmark.distillation.transfer import collect
-from certmark.models.accuracy import check_labels
+from certmark.distillation.job import Distillation
+from certmark.distillation.transfer_set import TransferSet
 from certmark.models.classifier import Classifier
 from certmark.noise import Noise
 from certmark.stats.binomial import interval
-from certmark.team import current_team
-from certmark.training.checkpoint import Checkpoint
-from certmark.training.course import Course
+from certmark.training.hyperparameters import Hyperparameters
 from certmark.training.supervised import new_classifier, share_right, teach
 
+# On Fashion-MNIST and CIFAR-10, longer training no longer raised the agreement.
 _USUAL_EPOCHS = 20
 _MOST_STEPS = 20_000
-
-
-@dataclass(frozen=True)
-class Spent:
-    queries: int
-    """Images that this run sent to the black box."""
-    reused: int
-    """Answers that came from the ledger instead."""
-    ledger: Path | None
+_FEWEST_STEPS = 60  # batch normalisation's statistics take about as many to settle
 
 
 @dataclass(frozen=True)
@@ -44,7 +31,7 @@ class Agreement:
 
     @staticmethod
     def of(model: Classifier, images: Images, noise: Noise | None, *, real: bool) -> "Agreement":
-        share = share_right(model, images, images.required_labels("agreement"), noise)
+        share = share_right(model, images, noise)
         bounds = interval(round(share * len(images)), len(images))
         return Agreement(share, bounds, len(images), "given" if real else "synthetic")
 
@@ -59,50 +46,33 @@ class Agreement:
         )
 
 
-def take_lessons(setup: Setup) -> tuple[Lessons, Spent]:
-    team, order = current_team(), setup.order
-    transfer = team.from_leader(lambda: collect(order))
-    order.box.reading = transfer.reading
-    if setup.test:
-        check_labels(order.box, setup.test)
-    return transfer.lessons(order), Spent(transfer.queries, transfer.reused, order.ledger)
-
-
-def unseen(lessons: Lessons) -> Images:
-    places = np.flatnonzero(held_out(len(lessons.images), lessons.real_count))
-    return lessons.images.subset(places)
-
-
-def architecture_for(arch: str | None, shape: tuple[int, ...]) -> str:
-    return arch or ("small-cnn" if np.prod(shape) <= 1024 else "cnn")
-
-
-def fitted_to(course: Course, lessons: Lessons) -> Course:
-    """Made images vary enough without shifts, which would only blur their answers."""
-    real_share = lessons.real_count / len(lessons.images)
+def fitted_to(job: Distillation, chosen: Hyperparameters, transfer: TransferSet) -> Hyperparameters:
+    """Synthesised images vary enough without shifts, which would only blur their answers."""
+    shifted = min(chosen.shifted, transfer.real_count / len(transfer.images))
+    fewest = 1 if job.settings.allow_chance else _FEWEST_STEPS
     return replace(
-        course,
-        shifted=min(course.shifted, real_share),
+        chosen,
+        shifted=shifted,
+        fewest_steps=fewest,
         usual_epochs=_USUAL_EPOCHS,
         most_steps=_MOST_STEPS,
     )
 
 
-def learn(
-    setup: Setup, lessons: Lessons, arch: str | None, course: Course
-) -> tuple[Classifier, Checkpoint]:
-    """The checkpoint is to be discarded once the result is safe."""
-    arch, seed = architecture_for(arch, setup.order.shape), setup.order.seed
-    course = fitted_to(course, lessons)
-    checkpoint = Checkpoint.beside(setup.out, *setup.job, lessons.fingerprint, arch, course)
-    pupil = new_classifier(arch, lessons.images, lessons.classes, seed, str(setup.order.device))
-    student = teach(
-        pupil,
-        lessons.images,
-        course,
-        checkpoint=checkpoint,
-        seed=seed,
-        logits=lessons.answers.logits,
-        rows=lessons.rows(),
+def new_student(job: Distillation, images: Images, classes: int, secret: bytes) -> Classifier:
+    """It sees pictures scaled and cropped as the black box does."""
+    student = new_classifier(job.arch, images, classes, secret, job.trainer.device)
+    return replace(student, spec=student.spec.updated({"framing": job.box.model.spec.framing}))
+
+
+def learn(job: Distillation, transfer: TransferSet, chosen: Hyperparameters) -> Classifier:
+    student = new_student(job, transfer.images, transfer.classes, job.trainer.secret("weights"))
+    return teach(
+        student,
+        transfer.images,
+        fitted_to(job, chosen, transfer),
+        job.trainer,
+        (*job.inputs, transfer.fingerprint),
+        logits=transfer.answers.logits,
+        rows=transfer.rows(),
     )
-    return student, checkpoint

@@ -11,20 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from certmark.data.images import Images
+from certmark.data.images import Images, Shape
 from certmark.data.procedural import pictures_in_blocks
 from certmark.distillation.denoising import as_model, train_denoiser
-from certmark.distillation.ledger import open_ledger
-from certmark.distillation.paid_training import Parts, ask, train_on_queries
-from certmark.distillation.setup import Setup
-from certmark.distillation.student import Spent
+from certmark.distillation.job import Distillation, Spent
+from certmark.distillation.paid_training import ask, train_on_queries
 from certmark.errors import InputError
 from certmark.models.architectures import Denoiser
 from certmark.models.classifier import Classifier
-from certmark.models.denoised import behind_denoiser
+from certmark.models.runtimes.denoised import behind_denoiser
 from certmark.noise import Noise
-from certmark.team import current_team
-from certmark.training.course import Course
+from certmark.training.hyperparameters import Hyperparameters
+from certmark.training.loop import Parts
 
 _BATCH_SIZE = 16
 _DIRECTIONS = 14
@@ -34,54 +32,59 @@ _PROCEDURAL_PIXELS = 2**24
 _COST = _BATCH_SIZE * (_DIRECTIONS + 2)
 
 
-def denoiser_by_queries(setup: Setup, course: Course) -> tuple[Classifier, Spent]:
+class _Plan(str):
+    """Ledgers file a plan under its `repr`, which for this one was that of a class now gone."""
+
+    def __repr__(self) -> str:
+        return self.replace(Hyperparameters.__name__, "Course", 1)
+
+
+def denoiser_by_queries(job: Distillation, chosen: Hyperparameters) -> tuple[Classifier, Spent]:
     """First on pixel error, which is free; then for the black box's own clean answers."""
-    assert course.noise is not None
-    noise, order, team = course.noise, setup.order, current_team()
-    if order.budget < _COST:
+    assert chosen.noise is not None
+    noise, group = chosen.noise, job.trainer.group
+    if job.budget < _COST:
         raise InputError(f"the published method needs --queries {_COST} or more")
-    team.require_same("images and options", (setup.job[1:], course))
-    images = order.real or _procedural(setup)
-    free = replace(course, consistency=0, most_steps=3000)
-    denoiser, checkpoint = train_denoiser(setup, images, np.arange(len(images)), free, None, None)
-    weights, spent = team.from_leader(lambda: _fine_tune(denoiser, setup, images, noise, course))
+    group.require_same("images and options", (job.inputs[1:], chosen))
+    images = job.real or _procedural(job.shape)
+    free = replace(chosen, consistency=0, most_steps=3000)
+    denoiser = train_denoiser(job, images, np.arange(len(images)), free, None, None)
+    weights, spent = group.from_leader(lambda: _fine_tune(denoiser, job, images, noise, chosen))
     denoiser.load_state_dict(weights)
-    model = as_model(denoiser, setup, noise)
-    checkpoint.discard()
-    return behind_denoiser(model, order.box), spent
+    job.trainer.finish(model := as_model(denoiser, job, noise))
+    return behind_denoiser(model, job.box.model), spent
 
 
-def _procedural(setup: Setup) -> Images:
-    shape, random = setup.order.shape, torch.Generator().manual_seed(0)
+def _procedural(shape: Shape) -> Images:
     batches = max(1, min(150, _PROCEDURAL_PIXELS // (128 * int(np.prod(shape)))))
+    random = torch.Generator().manual_seed(0)
     return Images.of(pictures_in_blocks(128 * batches, shape, random, 128).numpy())
 
 
 def _fine_tune(
-    denoiser: Denoiser, setup: Setup, images: Images, noise: Noise, course: Course
+    denoiser: Denoiser, job: Distillation, images: Images, noise: Noise, chosen: Hyperparameters
 ) -> tuple[dict[str, Tensor], Spent]:
-    order, optimizer = setup.order, torch.optim.Adam(denoiser.parameters(), _RATE)
+    box, optimizer = job.box, torch.optim.Adam(denoiser.parameters(), _RATE)
     parts: Parts = {"denoiser": denoiser, "adam": optimizer}
-    channels, height, width = order.shape
-    with open_ledger(order.ledger, order.box) as ledger, torch.random.fork_rng(devices=[]):
-        secret = order.begin(ledger, "zeroth order", course)
+    channels, height, width = job.shape
+    with job.paying("zeroth order", _Plan(chosen)) as (_, secret), torch.random.fork_rng([]):
 
         def take_step(_: float, random: torch.Generator) -> None:
             torch.default_generator.manual_seed(random.initial_seed() // 2)
             rows = torch.randint(len(images), (_BATCH_SIZE,), generator=random)
             clean = torch.from_numpy(images.batch(rows.numpy()))
-            wanted = ask(ledger, order, clean)
+            wanted = ask(box, clean)
             if wanted.ndim == 1:
                 raise InputError("gradients cannot be estimated from bare labels; drop --method")
             noisy = noise.perturb(clean).clamp(*noise.useful_range or (-np.inf, np.inf))
-            denoised = denoiser(noisy.to(order.device)).cpu()
+            denoised = denoiser(noisy.to(job.trainer.device)).cpu()
 
             coarse = _BATCH_SIZE * _DIRECTIONS, channels, -(-height // 4), -(-width // 4)
             directions = functional.interpolate(
                 torch.randn(coarse, generator=random), (height, width), mode="bilinear"
             ).unflatten(0, (_DIRECTIONS, _BATCH_SIZE))
             moves = torch.cat([0 * directions[:1], _STEP * directions])
-            logits = ask(ledger, order, (denoised + moves).clamp(0, 1).flatten(0, 1))
+            logits = ask(box, (denoised + moves).clamp(0, 1).flatten(0, 1))
             losses = -(
                 logits.unflatten(0, (-1, _BATCH_SIZE)).log_softmax(2) * wanted.softmax(1)
             ).sum(2)
@@ -90,6 +93,6 @@ def _fine_tune(
             denoised.backward((slopes[..., None, None, None] * directions).mean(0) / _BATCH_SIZE)
             optimizer.step()
 
-        train_on_queries(ledger, parts, secret, ledger.budget // _COST, take_step)
+        train_on_queries(box, parts, secret, _COST, take_step)
     weights = {name: tensor.cpu() for name, tensor in denoiser.state_dict().items()}
-    return weights, Spent(order.box.queries, ledger.reused, order.ledger)
+    return weights, job.spent

@@ -8,7 +8,6 @@ import numpy as np
 from certmark.data.images import Images, Indices
 from certmark.data.labels import LIST_CLASSES, InferredNames
 from certmark.errors import InputError
-from certmark.models.classifier import Classifier
 
 LIKELY_CAUSES = "check --weights, --pixel-scale, --mean, --std, --layout and the class order"
 
@@ -80,23 +79,6 @@ def _moved(labels: Indices, predictions: Indices, classes: int | None) -> tuple[
     return None
 
 
-def check_labels(
-    classifier: Classifier, images: Images, predictions: Indices | None = None
-) -> None:
-    """The number of classes is known only after a query, if at all."""
-    check_numbering(images, classifier.classes, classifier.spec.class_names, predictions)
-
-
-def checked_predictions(classifier: Classifier, images: Images) -> Indices:
-    blocks: list[Indices] = []
-    for answers in classifier.stream(images):
-        if not blocks:
-            check_labels(classifier, images)
-        blocks.append(answers.labels)
-    check_labels(classifier, images, predictions := np.concatenate(blocks))
-    return predictions
-
-
 def accuracy(predictions: Indices, labels: Indices) -> float:
     return float(np.mean(predictions == labels))
 
@@ -116,12 +98,3 @@ def near_chance(predictions: Indices, labels: Indices, classes: int | None) -> s
     if right >= min(3 * chance, chance + 0.2 * (1 - chance)):
         return None
     return f"the model's accuracy, {right:.1%}, is near chance ({chance:.1%}); {LIKELY_CAUSES}"
-
-
-def sound_accuracy(classifier: Classifier, images: Images, job: str) -> float:
-    """The accuracy of a model that a job is about to build on. Near chance, the job stops."""
-    labels = images.required_labels(job)
-    predictions = checked_predictions(classifier, images)
-    if complaint := near_chance(predictions, labels, classifier.classes):
-        raise InputError(complaint)
-    return accuracy(predictions, labels)

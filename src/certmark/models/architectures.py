@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from certmark.data.images import Images, Shape
+from certmark.data.sampling import limited
 from certmark.devices import seeded
 from certmark.errors import InputError
 from certmark.models.blocks import Residual, convolution, halvings, pooled_head, stem
@@ -130,9 +131,7 @@ def build_for(name: str, images: Images, classes: int, seed: int) -> nn.Sequenti
     """A new network whose input normalisation suits `images`."""
     with seeded(seed):
         network = build(name, images.shape, classes)
-    sample = torch.from_numpy(
-        next(images.subset(slice(None, None, len(images) // 512 + 1)).blocks())
-    )
+    sample = torch.from_numpy(limited(images, min(512, 2**23 // images.dimension + 1))[0].batch())
     network.get_buffer("0.mean").copy_(sample.mean((0, 2, 3)).reshape(-1, 1, 1))
     network.get_buffer("0.std").copy_(sample.std((0, 2, 3)).clamp_min(0.05).reshape(-1, 1, 1))
     return network

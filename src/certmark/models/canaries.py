@@ -1,16 +1,24 @@
-"""Fixed images for checking a model: against its export, against itself, in and out of a batch."""
+"""Images with known answers, for checking a model against its export, its past and itself."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Batch, Shape
+from certmark.models.answers import Answers
 
 _COUNT = 24
+_MASKED = 1000  # a logit this far below the top one is no score
+_WIDEST_SPREAD = 60  # beyond it a class has no probability, even in float32
+# Two roundings' worth in float16 and bfloat16, as a share of a value: a sum rounds many times.
+_HALF_STEPS = {torch.bfloat16: 2 * 2.0**-7, torch.float16: 2 * 2.0**-10}
+LOOSE = 0.01
+"""A tolerance that allows for other hardware."""
 
 
-def canaries(shape: Shape) -> Batch:
+def fixed_canaries(shape: Shape) -> Batch:
     """Blotches under noise from none to strong, on the 1/255 grid. Stored runs rely on them."""
     channels, height, width = shape
     random = np.random.RandomState(0)  # its stream, unlike a Generator's, never changes
@@ -24,20 +32,85 @@ def canaries(shape: Shape) -> Batch:
     return np.ascontiguousarray(np.rint(noisy * 255) / 255, np.float32)
 
 
-def agree(first: NDArray[Any], second: NDArray[Any], tolerance: float = 1e-3) -> bool:
-    """Whether two tables of outputs differ by no more than arithmetic in another order would.
+def telling_canaries(images: Batch, count: int) -> Batch:
+    """Noisy blends of the task's own images. A model gives them many classes, where it may give
+    the fixed ones only one, and two good models differ on them, as they seldom do on clean ones."""
+    random, places = np.random.RandomState(1), np.arange(count)
+    share = random.uniform(0.5, 0.8, (count, 1, 1, 1))
+    first, second = (images.take(at, 0, mode="wrap") for at in (places, random.permutation(count)))
+    noisy = share * first + (1 - share) * second + random.normal(0, 0.08, first.shape)
+    return np.ascontiguousarray(np.rint(noisy.clip(0, 1) * 255) / 255, np.float32)
 
-    The yardstick is the top class's lead, so that one huge logit cannot hide a change in the rest.
+
+def half_precision_in(answers: Answers) -> torch.dtype | None:
+    """The half-precision type that every logit fits, as those of a wider type never all do."""
+    if answers.logits is None or len(values := np.unique(_given(answers) * answers.logits)) < 16:
+        return None
+    exact = torch.from_numpy(values)
+    whole = bool((exact * 16 % 1 == 0).all())  # as counts are, or a toy's scores
+    return next((t for t in _HALF_STEPS if exact.to(t).float().equal(exact) and not whole), None)
+
+
+class Expectation:
+    """What a model answered to some images, and how far rounding alone may move that.
+
+    The yardstick comes from all of them, never from the few that one check happens to send.
     """
-    if first.shape != second.shape:
-        return False
-    if first.dtype.kind != "f":
-        return bool(np.array_equal(first, second))
-    first, second = finite(first), finite(second)
-    leads = first if first.shape[1] == 1 else np.diff(np.sort(first)[:, -2:])
-    slack = tolerance * np.abs(leads).max()
-    return bool(np.allclose(first, second, rtol=tolerance / 100, atol=slack))
+
+    def __init__(self, answers: Answers, tolerance: float) -> None:
+        self.answers, self._tipped = answers, set[int]()
+        half = half_precision_in(answers)
+        self._tolerance = max(tolerance, LOOSE) if half else tolerance
+        self._step = _HALF_STEPS[half] if half else 1e-5
+        self.labels_only = answers.logits is None or bool((_given(answers).sum(1) == 1).all())
+
+    def met_by(self, now: Answers, rows: slice | NDArray[np.int64] = slice(None)) -> bool:
+        """`now` answers those `rows`."""
+        before = self.answers[rows]
+        if self.labels_only or now.logits is None:
+            places = np.arange(len(self.answers.labels))[rows]
+            self._tipped.update(places[before.labels != now.labels].tolist())
+            # Where rounding is coarse, one image in twenty may lie close enough to be tipped.
+            allowed = -(-len(self.answers.labels) // 20) if self._tolerance >= LOOSE else 0
+            return len(self._tipped) <= allowed
+        width = max(before.width, now.width)
+        before, now = (replace(e, logits=e.widened(width, e.absent)) for e in (before, now))
+        first, second = _filled(before, now), _filled(now, before)
+        slack = self._tolerance * self._spread() + self._step * np.abs(first.max(1, keepdims=True))
+        close = (np.abs(first - second) <= slack) | ~(_given(before) | _given(now))
+        if not close.all() and (step := self._last_decimal()):
+            close |= np.abs(np.exp(first) - np.exp(second)) <= 1.1 * step
+        return bool(close.all())
+
+    def _spread(self) -> float:
+        """From the best logit to a middling one, so that no huge or masked logit sets the scale."""
+        logits = self.answers.logits
+        assert logits is not None
+        ranked = -np.sort(-logits)
+        middle = np.maximum(1, _given(self.answers).sum(1) // 2)
+        gaps = ranked[:, 0] - ranked[np.arange(len(ranked)), middle]
+        return float(np.minimum(gaps, _WIDEST_SPREAD)[_given(self.answers).sum(1) > 1].max())
+
+    def _last_decimal(self) -> float:
+        """Servers round probabilities for print. A move by one in the last place is no change."""
+        assert self.answers.logits is not None
+        if self.answers.absent < -_MASKED:  # they are logits
+            return 0
+        chances = np.exp(self.answers.logits.astype(np.float64))
+        steps = (10.0**-places for places in range(2, 5))
+        return next(
+            (s for s in steps if np.abs(chances / s - np.rint(chances / s)).max() < 0.02), 0
+        )
 
 
-def finite(table: NDArray[Any]) -> NDArray[np.float64]:
-    return np.maximum(table.astype(np.float64), -1e30)
+def _given(answers: Answers) -> NDArray[np.bool_]:
+    assert answers.logits is not None
+    best = answers.logits.max(1, keepdims=True)
+    return np.asarray((answers.logits > answers.absent + 1) & (answers.logits > best - _MASKED))
+
+
+def _filled(answers: Answers, other: Answers) -> Batch:
+    """A class that is not among the best few may have had any logit up to the least of theirs."""
+    assert answers.logits is not None and other.logits is not None
+    least = np.where(given := _given(answers), answers.logits, np.inf).min(1, keepdims=True)
+    return np.where(given, answers.logits, np.minimum(least, other.logits))

@@ -13,11 +13,13 @@ from certmark.noise.custom import stored_noise
 from certmark.stats.tabulated import Tabulated
 
 CARD_ENTRY = "certmark"
+ONNX_CARD_ENTRY = "preprocessing_and_noise"
+"""An exported graph may be a customer's marked copy, so nothing in it names certmark."""
 GRAPH_ENTRY = "certmark-graph"
 
 
 class Card(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     architecture: str | None
     """One of certmark's own; None if the tensors belong to a module of the user's."""
     classes: int | None
@@ -43,7 +45,7 @@ class Card(Record):
 def card_in(metadata: Mapping[str, str], path: Path) -> Card | None:
     if KEY_ENTRY in metadata:
         raise InputError(f"{path} is a watermark key, not a model")
-    if CARD_ENTRY not in metadata:
+    if (text := metadata.get(CARD_ENTRY) or metadata.get(ONNX_CARD_ENTRY)) is None:
         return None
-    require_known_version(path, json.loads(metadata[CARD_ENTRY])["version"], 1)
-    return Card.model_validate_json(metadata[CARD_ENTRY])
+    require_known_version(path, json.loads(text)["version"], 2)
+    return Card.model_validate_json(text)

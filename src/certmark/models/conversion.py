@@ -1,11 +1,12 @@
 """Turning a PyTorch module into an ONNX graph that is checked to answer as the module does."""
 
-import io
+import hashlib
 import logging
-import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -13,80 +14,103 @@ import onnx
 import torch
 
 from certmark.data.images import Shape
-from certmark.errors import RunError, one_line
-from certmark.models.backend import main_output
-from certmark.models.canaries import agree, canaries
+from certmark.errors import CertmarkError, RunError, one_line
+from certmark.files import cache_folder, write_atomically
+from certmark.models.answers import Reading
+from certmark.models.canaries import Expectation, fixed_canaries
 from certmark.models.classifier import Classifier
-from certmark.models.module import ModuleBackend, evaluating
-from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.client import Client
+from certmark.models.fingerprints import foreign_code
+from certmark.models.runtimes.onnx_runtime import OnnxRuntime
+from certmark.models.runtimes.pytorch import evaluating
+from certmark.randomness import digest
 
 
-class _ScoresOnly(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module) -> None:
+class ScoresOnly(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, reading: Reading) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._reading = module, reading
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = main_output(self.module(images))
-        return scores
+        return self._reading.scores(self.module(images), images.shape[0])
 
 
-def to_onnx(classifier: Classifier, shape: Shape) -> OnnxBackend:
-    """The module alone, without the spec's preprocessing. Raises RunError if it does not export."""
-    assert isinstance(classifier.backend, ModuleBackend)
-    backend = classifier.backend.on(torch.device("cpu"))
-    images = canaries(shape)
-    expected = classifier.with_backend(backend).raw(images)
-    example = torch.tensor(classifier.spec.prepare(images[:2]), dtype=backend.dtype).contiguous()
-    wrapped = _ScoresOnly(backend.module)
-    # Tracing takes a second. torch.export takes several, but understands more modules.
-    for exporter in (_by_tracing, _by_torch_export):
-        try:
-            with quietly(), evaluating(wrapped):
-                exported = OnnxBackend(_without_paths(exporter(wrapped, example)))
-            run = classifier.with_backend(exported).raw
-            if agree(expected, run(images)) and agree(expected[:1], run(images[:1])):
-                return exported
-            reason = "its ONNX graph answers differently"
-        except Exception as error:
-            reason = one_line(error, limit=120)
-    raise RunError(f"the module does not export to ONNX: {reason}")
+def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> Classifier:
+    """`model`, run as a graph of the module alone. Raises RunError if it does not export.
+
+    A `candidate` graph is taken in place of a new one, if it answers as the module does.
+    """
+    images, client = fixed_canaries(shape), Client(model.on(torch.device("cpu")))
+    expected, model = Expectation(client.fresh(images), model.runtime.tolerance), client.model
+    # Exporting takes seconds. The hash of a module without others' code covers all that it does.
+    name = digest(model.identity or "", str(shape), torch.__version__)[:16].hex()
+    reusable = model.runtime.sha256 is not None and not foreign_code(model.module)
+    remembered = cache_folder() / "graphs" / f"{name}.sha256"
+    if candidate is None and reusable:
+        with suppress(OSError):
+            candidate = read_graph_with(cached_graph(sha256 := remembered.read_text()), sha256)
+    try:
+        graph = candidate or _exported(model, example_input(model, shape))
+        exported = replace(model, runtime=OnnxRuntime(graph))
+        parts = slice(None), slice(1)
+        same = all(expected.met_by(Client(exported).fresh(images[at]), at) for at in parts)
+    except Exception as error:
+        raise RunError(f"the module does not export to ONNX: {one_line(error, 120)}") from error
+    if not same:
+        raise RunError("the module does not export to ONNX: its ONNX graph answers differently")
+    if candidate is None and reusable:
+        with suppress(CertmarkError):  # a cache that cannot be written only costs time
+            write_atomically(remembered, save_graph(graph).stem.encode(), private=True)
+    return exported
 
 
-def _by_tracing(module: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
-    file = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", torch.jit.TracerWarning)
-        torch.onnx.export(
-            module,
+def cached_graph(sha256: str) -> Path:
+    return cache_folder() / "graphs" / f"{sha256}.onnx"
+
+
+def save_graph(graph: bytes, path: Path | None = None, *, replace: bool = False) -> Path:
+    """By default in the cache, under its hash. It is as private as the model."""
+    sha256 = hashlib.sha256(graph).hexdigest()
+    if path is not None and path.exists() and not (replace or read_graph_with(path, sha256)):
+        path = path.with_stem(f"{path.stem}.{sha256[:8]}")  # the name is another run's
+    if read_graph_with(path := path or cached_graph(sha256), sha256) is None:
+        write_atomically(path, graph, private=True)
+    return path
+
+
+def read_graph_with(path: Path, sha256: str | None) -> bytes | None:
+    content = path.read_bytes() if path.is_file() else b""
+    return content if hashlib.sha256(content).hexdigest() == sha256 else None
+
+
+def example_input(model: Classifier, shape: Shape) -> torch.Tensor:
+    floats = (each.dtype for each in model.module.parameters() if each.is_floating_point())
+    images = model.spec.prepare(fixed_canaries(shape)[:2])
+    return torch.tensor(images, dtype=next(floats, torch.float32)).contiguous()
+
+
+def _exported(model: Classifier, example: torch.Tensor) -> bytes:
+    from onnxscript import optimizer  # slow to import
+
+    assert model.reading is not None
+    with quietly(), evaluating(wrapped := ScoresOnly(model.module, model.reading)):
+        program = torch.onnx.export(
+            wrapped,
             (example,),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
+            dynamo=True,
+            optimize=False,  # its rewrites take x + 1e-12 for x
+            verbose=False,
             input_names=["images"],
             output_names=["scores"],
-            dynamic_axes={"images": {0: "batch"}, "scores": {0: "batch"}},
+            dynamic_shapes=({0: "batch"},),
         )
-    # A trace freezes the branches that Python took, which no sample of images can rule out.
-    if any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught):
-        raise RunError("its Python code may depend on the input")
-    return onnx.load_model_from_string(file.getvalue())
+        assert program is not None
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
+    return without_paths(program.model_proto)
 
 
-def _by_torch_export(module: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
-    program = torch.onnx.export(
-        module,
-        (example,),
-        dynamo=True,
-        verbose=False,
-        input_names=["images"],
-        output_names=["scores"],
-        dynamic_shapes=({0: "batch"},),
-    )
-    assert program is not None
-    return program.model_proto
-
-
-def _without_paths(model: onnx.ModelProto) -> bytes:
+def without_paths(model: onnx.ModelProto) -> bytes:
     """Exporters record source paths, which would leak, and change the hash between machines."""
     graph = model.graph
     nodes = [*graph.node, *(node for function in model.functions for node in function.node)]
@@ -99,19 +123,15 @@ def _without_paths(model: onnx.ModelProto) -> bytes:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters warn, log and print. When tracing fails, its C++ prints the whole graph."""
-    disabled, stdout = logging.root.manager.disable, os.dup(1)
+    """The exporter and the quantiser warn, log and print."""
+    disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with (
-            Path(os.devnull).open("w") as nowhere,
             warnings.catch_warnings(action="ignore"),
-            redirect_stdout(nowhere),
-            redirect_stderr(nowhere),
+            redirect_stdout(StringIO()),
+            redirect_stderr(StringIO()),
         ):
-            os.dup2(nowhere.fileno(), 1)
             yield
     finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
         logging.disable(disabled)

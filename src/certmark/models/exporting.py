@@ -1,26 +1,29 @@
 """`export`: a model as one ONNX file, in float or int8."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from certmark.data.images import Batch, Images
-from certmark.data.loading import FOR_TRAINING, DataLike
+from certmark.data.images import Batch, Images, Shape
+from certmark.data.loading import FOR_TRAINING
 from certmark.errors import InputError, RunError, one_line
-from certmark.files import PathLike, check_output, write_atomically
+from certmark.files import check_output, write_atomically
 from certmark.models.accuracy import accuracy
-from certmark.models.canaries import canaries
-from certmark.models.card import CARD_ENTRY, Card
+from certmark.models.canaries import fixed_canaries
+from certmark.models.card import CARD_ENTRY, ONNX_CARD_ENTRY, Card
 from certmark.models.classifier import Classifier
+from certmark.models.client import Client, settled
 from certmark.models.conversion import quietly, to_onnx
-from certmark.models.loading import ModelLike, as_classifier
-from certmark.models.module import ModuleBackend
-from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.loading import as_classifier
 from certmark.models.quantisation import quantise
-from certmark.noise import Noise, Sampler, sampler_for
+from certmark.models.runtimes.onnx_runtime import OnnxRuntime
+from certmark.models.spec import Spec
+from certmark.noise import Sampler, sampler_for
+from certmark.settings import job
+from certmark.settings.models import ExportSettings
 
 _SAMPLE_IMAGES = 512  # half to calibrate, half to compare
 _LEAST_AGREEMENT = 0.8
@@ -36,60 +39,53 @@ class ExportResult:
     notes: tuple[str, ...]
 
 
-def export(
-    model: ModelLike,
-    out: PathLike,
-    *,
-    int8: bool = False,
-    data: DataLike | None = None,
-    split: str | None = None,
-    noise: str | Noise | None = None,
-) -> ExportResult:
-    """Write the model as ONNX. Its noise and preprocessing go in the metadata, for certmark.
+@job(ExportSettings)
+def export(settings: ExportSettings) -> ExportResult:
+    """Write the model as ONNX. Any noise and preprocessing go in its metadata.
 
     `int8` is calibrated on `data` under `noise`, by default the model's own. The result is a
     different classifier, which `certify` certifies as itself.
     """
-    classifier = as_classifier(model, "cpu")
-    backend = classifier.backend
-    if not isinstance(backend, ModuleBackend | OnnxBackend):
+    model, int8, images = as_classifier(settings.model, "cpu"), settings.int8, None
+    if model.runtime.module is None and model.runtime.graph is None:
         raise InputError("this model can only be queried; export needs a PyTorch or ONNX model")
-    path = check_output(out, suffixes=[".onnx"], inputs=classifier.files)
-    card = classifier.card
-    noise = classifier.noise_or_own(noise)
+    path, noise = check_output(settings.out, inputs=model.files), model.noise_or_own(settings.noise)
     sampler = sampler_for(noise) if noise else None
-    images = None
-    if data is not None:
-        images = classifier.open_data(data, labels=False).load(split, FOR_TRAINING)
+    if settings.data is not None:
+        images = model.open_data(settings.data, labels=False).load(settings.split, FOR_TRAINING)
     if int8 and (images is None or len(images) < 16):
         raise InputError("--int8 is calibrated on images; give --data with 16 or more")
-    shape = images.shape if images else classifier.spec.input_shape
-    if shape is None:
+    if (shape := images.shape if images else model.spec.input_shape) is None:
         raise InputError("the model does not say its input shape; give --input-shape or --data")
-    classifier.query(canaries(shape))
-    if isinstance(backend, ModuleBackend):
-        backend = to_onnx(classifier, shape)
-
-    graph, agreement, notes = onnx.load_model_from_string(backend.graph), None, []
+    model, agreement, notes = settled(model, fixed_canaries(shape)), None, []
+    if model.runtime.graph is None:
+        model = to_onnx(model, shape)
     if int8 and images:
-        graph, agreement = _to_int8(classifier, backend, _noisy_sample(images, sampler))
+        model, agreement = _to_int8(model, _noisy_sample(images, sampler))
         notes.append(
             "this is a different classifier: the float model's certificates do not hold for it"
         )
         if sampler is None:
             notes.append("it was calibrated on clean images; to certify it, export it with --noise")
-    spec = classifier.settled_spec(shape)
-    card = (card or Card(architecture=None, classes=classifier.classes, spec=spec)).model_copy(
-        update={"architecture": None, "spec": spec}
-    )
-    metadata = {entry.key: entry.value for entry in graph.metadata_props}
-    onnx.helper.set_model_props(graph, metadata | {CARD_ENTRY: card.model_dump_json()})
-    content = graph.SerializeToString()
-    write_atomically(path, content)
-    precision = "int8" if int8 else backend.precision
-    return ExportResult(
-        path, hashlib.sha256(content).hexdigest(), precision, agreement, tuple(notes)
-    )
+    graph = onnx.load_model_from_string(model.runtime.graph or b"")
+    metadata = {each.key: each.value for each in graph.metadata_props if each.key != CARD_ENTRY}
+    if card := _card(model, shape):
+        metadata[ONNX_CARD_ENTRY] = card.model_dump_json()
+    onnx.helper.set_model_props(graph, metadata)
+    write_atomically(path, content := graph.SerializeToString())
+    sha256 = hashlib.sha256(content).hexdigest()
+    return ExportResult(path, sha256, model.runtime.precision, agreement, tuple(notes))
+
+
+def _card(model: Classifier, shape: Shape) -> Card | None:
+    """None if the graph says all that there is to know."""
+    spec, old = model.settled_spec(shape).model_copy(update={"output_name": None}), model.card
+    if old and (old.noise or old.substitute_for):
+        return old.model_copy(update={"version": 2, "architecture": None, "spec": spec})
+    bare = replace(model, spec=model.runtime.completed(Spec()))
+    if bare.spec.input_shape and bare.settled_spec(shape) == spec and spec.threshold is None:
+        return None
+    return Card(architecture=None, classes=model.classes, spec=spec)
 
 
 def _noisy_sample(images: Images, sampler: Sampler | None) -> Batch:
@@ -98,22 +94,23 @@ def _noisy_sample(images: Images, sampler: Sampler | None) -> Batch:
     return sampler.one_each(sample, seed=0) if sampler else sample
 
 
-def _to_int8(
-    classifier: Classifier, backend: OnnxBackend, sample: Batch
-) -> tuple[onnx.ModelProto, float]:
+def _to_int8(model: Classifier, sample: Batch) -> tuple[Classifier, float]:
     calibration, comparison = np.array_split(sample, 2)
-    batches = np.array_split(classifier.spec.prepare(calibration), len(calibration) // 8)
+    batches = np.array_split(model.spec.prepare(calibration), len(calibration) // 8)
+    runtime = OnnxRuntime(model.runtime.graph or b"")
     try:
         with quietly():
             graph = quantise(
-                backend.graph, (feed for batch in batches for feed in backend.feeds(batch))
+                runtime.graph, (feed for each in batches for feed in runtime.feeds(each))
             )
-        small = classifier.with_backend(OnnxBackend(graph.SerializeToString()))
+        small = replace(model, runtime=OnnxRuntime(graph.SerializeToString()))
+    except InputError:
+        raise
     except Exception as error:
         raise RunError(f"the model cannot be quantised: {one_line(error)}") from error
-    agreement = accuracy(small.query(comparison).labels, classifier.query(comparison).labels)
+    agreement = accuracy(*(Client(each).query(comparison).labels for each in (small, model)))
     if agreement < _LEAST_AGREEMENT:
         raise RunError(
             f"in int8 the model keeps only {agreement:.0%} of its answers; nothing was written"
         )
-    return graph, agreement
+    return small, agreement

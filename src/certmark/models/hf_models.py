@@ -5,27 +5,22 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
-from certmark.errors import CertmarkError, InputError, needing_extra, one_line
+from certmark.errors import CertmarkError, InputError, needing_extra, one_line, writing
 from certmark.files import PathLike, check_output
 from certmark.models.classifier import Classifier
 from certmark.models.hf_processors import preprocessing_of
-from certmark.models.module import ModuleBackend
+from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.state_dicts import Weights
 from certmark.randomness import digest
 
 _NOT_ABOUT_THE_NETWORK = "_name_or_path", "transformers_version", "id2label", "label2id"
-
-
-@dataclass(frozen=True)
-class HfBackend(ModuleBackend):
-    processor: Any = None
 
 
 def open_hf(name: str, weights: Path | None) -> Classifier:
@@ -48,12 +43,12 @@ def open_hf(name: str, weights: Path | None) -> Classifier:
     settings = module.config.to_dict()
     network = {key: settings[key] for key in sorted(settings.keys() - _NOT_ABOUT_THE_NETWORK)}
     origin = digest(repr((network, found.blue_first))).hex()
-    backend = HfBackend(module.eval(), torch.device("cpu"), origin, processor=processor)
+    runtime = TorchRuntime(module.eval(), origin, partial(_save_folder, processor))
     spec, card = found.spec.updated({"class_names": _class_names(module.config)}), None
     if saved:
         saved.fill(module)
         files, card = (*files, saved.path), saved.card
-    return Classifier(backend, card.spec if card else spec, card, files, resize=True)
+    return Classifier(runtime, card.spec if card else spec, card, files, resize=True)
 
 
 def _local_files(name: str) -> tuple[Path, ...]:
@@ -148,15 +143,14 @@ def check_folder_output(out: PathLike, inputs: Iterable[Path | None]) -> Path:
     return folder.resolve() if folder.name in ("", "..") else folder
 
 
-def save_folder(backend: HfBackend, out: Path) -> None:
+def _save_folder(processor: Any, module: Any, out: Path) -> None:
     """As `save_pretrained` writes any model, and all of it or nothing."""
     folder = out.resolve()
     draft = folder.with_name(f".certmark-{secrets.token_hex(8)}.part")
-    module: Any = backend.module
     try:
-        with _quietly():
+        with writing(out), _quietly():
             module.save_pretrained(draft)
-            backend.processor.save_pretrained(draft)
+            processor.save_pretrained(draft)
         for path in draft.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())

@@ -1,7 +1,7 @@
 """Opening MODEL in any of its forms."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,25 +9,30 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from certmark.data.class_lists import read_class_names
+from certmark.data.framing import Framing
 from certmark.data.images import shape_text
 from certmark.devices import choose_device
-from certmark.errors import InputError, reading, require_at_least
+from certmark.errors import InputError, reading
 from certmark.files import PathLike
 from certmark.models.architectures import DENOISER
-from certmark.models.backend import Backend, FunctionBackend
 from certmark.models.card import Card, card_in
 from certmark.models.classifier import Classifier
-from certmark.models.denoised import behind_denoiser, on_device
 from certmark.models.hf_models import open_hf
-from certmark.models.meter import Meter
-from certmark.models.module import ModuleBackend
 from certmark.models.onnx_files import read_graph
-from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.runtimes import Runtime
+from certmark.models.runtimes.denoised import behind_denoiser
+from certmark.models.runtimes.function import FunctionRuntime
+from certmark.models.runtimes.onnx_runtime import OnnxRuntime
+from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.spec import Spec
 from certmark.models.state_dicts import Weights, file_and_part
 from certmark.models.storage import read_model_file
 from certmark.models.timm_models import open_timm
-from certmark.models.user_code import build_from_code, is_url, names_code
+from certmark.models.user_code import build_from_code, names_code
+from certmark.settings import job
+from certmark.settings.models import ModelSettings
+from certmark.urls import is_url, refuse_mistyped_url
 
 ModelSource: TypeAlias = PathLike | nn.Module | Callable[[torch.Tensor], Any]
 ModelLike: TypeAlias = ModelSource | Classifier
@@ -36,90 +41,57 @@ ModelLike: TypeAlias = ModelSource | Classifier
 _FORMS = "a certmark .safetensors file, an .onnx file, file.py:factory, timm:NAME, hf:NAME or a URL"
 
 
-def load_model(
-    model: ModelLike,
-    *,
-    weights: PathLike | None = None,
-    input_shape: Sequence[int] | None = None,
-    clip: Sequence[float] | None = None,
-    layout: str | None = None,
-    pixel_scale: int | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    outputs: str | None = None,
-    classes: PathLike | Sequence[str] | None = None,
-    threshold: float | None = None,
-    name: str | None = None,
-    base: "ModelLike | None" = None,
-) -> Classifier:
+@job(ModelSettings)
+def load_model(settings: ModelSettings) -> Classifier:
     """Open a model and say what it does not say of itself. Every job accepts the result.
 
     The model is sent `(pixel_scale * x - mean) / std`, after any `clip` of noisy pixels to a range.
-    Giving `input_shape` resizes images to it.
-    `classes` are the names in output order, or a file with one on each line. `name` is your word
-    that a function is the same one as last time, which lets an interrupted job resume with it.
-
     A denoiser's file needs the `base` model that it goes in front of, which the rest then describe.
     """
+    model, base, classes = settings.model, settings.base, settings.classes
+    weights = None if settings.weights is None else Path(settings.weights)
     described = model if base is None else base
-    opened = _open(described, None if weights is None else Path(weights), input_shape)
+    if settings.output_name and str(described).lower().endswith(".onnx"):
+        described = f"{described}#{settings.output_name}"
+    opened = _open(described, weights, settings.input_shape)
     if opened.card and opened.card.architecture == DENOISER and base is None:
         raise InputError(f"{model} is a denoiser; give the model behind it as --base MODEL")
-    backend, card = opened.backend, opened.card
-    said = {
-        "input_shape": input_shape,
-        "clip": clip,
-        "layout": layout,
-        "pixel_scale": pixel_scale,
-        "mean": mean,
-        "std": std,
-        "outputs": outputs,
-        "class_names": _class_names(classes),
-        "threshold": threshold,
-    }
-    spec = opened.spec.updated(said)
-    declared = card.spec.input_shape if card else None
-    if isinstance(backend, OnnxBackend):
-        spec = backend.completed(spec)
-        declared = backend.input_shape(spec.layout) or declared
-    if declared and spec.input_shape and spec.input_shape != declared:
+    said = {name: value for name, value in vars(settings).items() if name in Spec.model_fields}
+    listed = classes if isinstance(classes, str | os.PathLike) else None
+    names = classes if listed is None else read_class_names(Path(listed))
+    framing = settings.crop and Framing.centre_crop(settings.crop, own=opened.spec.framing)
+    spec = opened.spec.updated(said | {"class_names": names, "framing": framing})
+    if opened.card and (declared := opened.card.spec.input_shape) not in (None, spec.input_shape):
         raise InputError(
-            f"--input-shape is {shape_text(spec.input_shape)}, "
-            f"but the model takes {shape_text(declared)}"
+            f"--input-shape is {shape_text(spec.input_shape or ())}, "
+            f"but the model takes {shape_text(declared or ())}"
         )
-    spec = spec.updated({"input_shape": declared})
-    file_of_names = classes if isinstance(classes, str | os.PathLike) else None
-    options = said | {"weights": weights, "class_names": None, "classes": file_of_names}
+    options = said | {"crop": settings.crop, "weights": weights, "classes": listed}
     loaded = replace(
         opened,
-        spec=spec,
-        name=name or opened.name,
-        arguments=_arguments(opened, options),
-        resize=opened.resize or input_shape is not None,
+        spec=opened.runtime.completed(spec),
+        name=settings.name or opened.name,
+        arguments=(*opened.arguments, *_as_words(options)),
+        resize=opened.resize or settings.input_shape is not None or framing is not None,
+        reading=None,
     )
     return loaded if base is None else behind_denoiser(_open(model), loaded)
 
 
-def as_classifier(
-    model: ModelLike, device: str, *, base: ModelLike | None = None, queries: int | None = None
-) -> Classifier:
-    """A job's own handle on the model, with its own count of queries, and any budget for them."""
+def as_classifier(model: ModelLike, device: str, *, base: ModelLike | None = None) -> Classifier:
+    """MODEL in any form, ready for one job on `device`."""
     where = choose_device(device)
-    require_at_least("--queries", queries, 1)
     if base is not None or not isinstance(model, Classifier):
         model = load_model(model, base=base)
-    backend = on_device(model.backend, where)
-    return replace(model, backend=backend, meter=Meter(queries), reading=None)
+    return replace(model, reading=None).on(where)
 
 
-def _arguments(opened: Classifier, options: dict[str, Any]) -> tuple[str, ...]:
+def _as_words(options: dict[str, Any]) -> Iterator[str]:
     """A later option overrides an earlier one, here as on the command line."""
-    words = list(opened.arguments)
     for name, value in options.items():
         if value is not None:
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-            words.append(f"--{name.replace('_', '-')}={text}")
-    return tuple(words)
+            yield f"--{name.replace('_', '-')}={text}"
 
 
 def _open(
@@ -131,10 +103,10 @@ def _open(
         from certmark.models.endpoints import endpoint
 
         return endpoint(model)
-    opened = _open_local(model, weights, shape)
-    if isinstance(model, str | os.PathLike):
-        return replace(opened, arguments=(os.fspath(model),))
-    return opened
+    if not isinstance(model, str | os.PathLike):
+        return _open_local(model, weights, shape)
+    refuse_mistyped_url(text := os.fspath(model))
+    return replace(_open_local(model, weights, shape), arguments=(text,))
 
 
 def _open_local(model: ModelLike, weights: Path | None, shape: Sequence[int] | None) -> Classifier:
@@ -145,38 +117,38 @@ def _open_local(model: ModelLike, weights: Path | None, shape: Sequence[int] | N
     if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
         built, origin = build_from_code(os.fspath(model))
         if isinstance(built, nn.Module):
-            return _filled(ModuleBackend.of(built, origin), weights)
+            return _filled(TorchRuntime(built, origin), weights)
         if weights is None:
-            return Classifier(FunctionBackend(built), name=f"built by the source {origin[:16]}")
+            return Classifier(FunctionRuntime(built), name=f"built by the source {origin[:16]}")
     if weights is not None:
         raise InputError(
             "--weights goes with a PyTorch module: file.py:factory, timm:NAME or hf:NAME"
         )
     if isinstance(model, nn.Module):
-        return Classifier(ModuleBackend.of(model))
+        return Classifier(TorchRuntime(model))
     if isinstance(model, str | os.PathLike):
-        backend, card, files = _read(Path(model))
-        return Classifier(backend, card.spec if card else Spec(), card, files)
+        runtime, card, files = _read(Path(model))
+        return Classifier(runtime, card.spec if card else Spec(), card, files)
     if not callable(model):
         raise InputError(f"a model is a path, a module or a function, not {type(model).__name__}")
-    return Classifier(FunctionBackend(model))
+    return Classifier(FunctionRuntime(model))
 
 
-def _filled(backend: ModuleBackend, weights: Path | None) -> Classifier:
+def _filled(runtime: TorchRuntime, weights: Path | None) -> Classifier:
     if weights is None:
-        return Classifier(backend)
+        return Classifier(runtime)
     saved = Weights.read(weights)
-    saved.fill(backend.module)
-    return Classifier(backend, saved.card.spec if saved.card else Spec(), saved.card, (saved.path,))
+    saved.fill(runtime.module)
+    return Classifier(runtime, saved.card.spec if saved.card else Spec(), saved.card, (saved.path,))
 
 
-def _read(given: Path) -> tuple[Backend, Card | None, tuple[Path, ...]]:
+def _read(given: Path) -> tuple[Runtime, Card | None, tuple[Path, ...]]:
     path, output = file_and_part(given)
     match path.suffix.lower():
         case ".onnx":
             with reading(path, "an ONNX model"):
                 file = read_graph(path, output)
-                graph = OnnxBackend(file.graph)
+                graph = OnnxRuntime(file.graph)
                 return graph, card_in(graph.metadata, path), file.files
         case ".safetensors":
             return *read_model_file(given), (given,)
@@ -188,15 +160,3 @@ def _read(given: Path) -> tuple[Backend, Card | None, tuple[Path, ...]]:
                 "dict with the code that builds it: file.py:factory --weights FILE"
             )
     raise InputError(f"{path} {'is not' if path.exists() else 'does not exist; give'} {_FORMS}")
-
-
-def _class_names(classes: PathLike | Sequence[str] | None) -> Sequence[str] | None:
-    if not isinstance(classes, str | os.PathLike):
-        return classes
-    path = Path(classes)
-    with reading(path, "UTF-8 text"):
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    names = [" ".join(line.split()) for line in lines if line.strip()]
-    if len(names) < 2:
-        raise InputError(f"{path} must name two or more classes, one on each line")
-    return names

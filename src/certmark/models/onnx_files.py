@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 from onnx import version_converter
@@ -13,6 +13,8 @@ from certmark.errors import InputError
 
 _OLDEST_OPSET_THAT_RUNS = 7
 _LARGEST_GRAPH = 2**31 - 2**24  # protobuf's limit
+
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,18 @@ def opset_of(model: onnx.ModelProto) -> int:
     return next(versions, _OLDEST_OPSET_THAT_RUNS)
 
 
-def external_tensors(part: Any) -> Iterator[onnx.TensorProto]:
-    """Wherever they are: onnx's own search leaves out sparse tensors and others."""
-    if isinstance(part, onnx.TensorProto):
-        if uses_external_data(part):
-            yield part
-        return
-    for field, value in part.ListFields():
+def parts_of(part: Any, kind: type[Part]) -> Iterator[Part]:
+    """At any depth: onnx's own searches leave out sparse tensors, functions and others."""
+    if isinstance(part, kind):
+        yield part
+    for field, value in () if isinstance(part, onnx.TensorProto) else part.ListFields():
         if field.message_type is not None:
             for child in [value] if hasattr(value, "ListFields") else value:
-                yield from external_tensors(child)
+                yield from parts_of(child, kind)
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return filter(uses_external_data, parts_of(model, onnx.TensorProto))
 
 
 def _weights_file(path: Path, tensor: onnx.TensorProto) -> Path:

@@ -1,7 +1,6 @@
 """Which of an ONNX graph's outputs holds the answer. Where the graph does not show it, we ask."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,10 +9,10 @@ from typing import Any
 import onnx
 
 from certmark.errors import InputError
+from certmark.models.outputs import Layers, final_outputs
 
-_NOT_AN_ANSWER = re.compile(r"aux|feat|embed|hidden|pool|token|latent|atte?n", re.IGNORECASE)
-_AN_ANSWER = re.compile(r"logit|prob|score|softmax|pred|label|class", re.IGNORECASE)
 _WITH_WEIGHTS = re.compile(r"Conv|Gemm|MatMul|Einsum|Classifier|TreeEnsemble")
+_RANKING = {"TopK", "ReduceMax", "ArgMax"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax", "Sigmoid", "ZipMap", "Flatten", "Squeeze"}
 
 
@@ -38,17 +37,16 @@ class _Output:
 
 def answer_output(graph: onnx.GraphProto, outputs: Sequence[Any]) -> str:
     """`outputs` are as ONNX Runtime describes them."""
+    described = {each.name: found for each in outputs if (found := _described(graph, each))}
     if len(outputs) == 1:
+        ranked = _head(graph, outputs[0].name) & _RANKING and "float" in outputs[0].type
+        if ranked and not described:
+            raise InputError("the ONNX graph gives its best scores, and not whose they are")
         return str(outputs[0].name)
-    heads = defaultdict(list)
-    for each in outputs:
-        if not _NOT_AN_ANSWER.search(each.name) and (found := _described(graph, each)):
-            heads[found.layers].append(found)
-    named = [layers for layers in heads if any(_AN_ANSWER.search(o.name) for o in heads[layers])]
-    # What a further layer is computed from is features.
-    last = [layers for layers in named or heads if not any(layers < o for o in named or heads)]
-    if len(last) == 1:
-        best, *others = sorted(heads[last[0]], key=lambda output: (output.kind, output.nodes))
+    layers: Layers = {name: output.layers for name, output in described.items()}
+    last = [described[name] for name in final_outputs(list(described), lambda: layers)]
+    if len({each.layers for each in last}) == 1:
+        best, *others = sorted(last, key=lambda output: (output.kind, output.nodes))
         if all(each.kind != best.kind or each.source == best.source for each in others):
             return best.name
     names = [each.name for each in outputs]
@@ -58,11 +56,20 @@ def answer_output(graph: onnx.GraphProto, outputs: Sequence[Any]) -> str:
     )
 
 
+def class_names_of(graph: onnx.GraphProto, output: str) -> list[str] | None:
+    """scikit-learn's, unless they are the classes' own numbers."""
+    for node in graph.node:
+        if node.op_type == "ZipMap" and output in node.output:
+            labels = sorted(onnx.helper.get_attribute_value(node.attribute[0]))
+            if labels != list(range(len(labels))):
+                return [each.decode() if isinstance(each, bytes) else str(each) for each in labels]
+    return None
+
+
 def _described(graph: onnx.GraphProto, output: Any) -> _Output | None:
     """None if it cannot be a score for each class, a class number or one score."""
     nodes = _nodes_behind(graph, output.name)
-    layers = frozenset(at for at in nodes if _WITH_WEIGHTS.search(graph.node[at].op_type))
-    head = {graph.node[at].op_type for at in nodes if at > max(layers, default=-1)}
+    layers, head = _layers_among(graph, nodes), _head(graph, output.name)
     wide = sum(side != 1 for side in (output.shape or ())[1:])
     if output.type.startswith("seq(map"):
         kind = _Kind.SCORES
@@ -75,7 +82,7 @@ def _described(graph: onnx.GraphProto, output: Any) -> _Output | None:
         kind = _Kind.SCORES
     elif "int" in output.type:
         kind = _Kind.CLASS_NUMBER
-    elif head & {"TopK", "ReduceMax", "ArgMax"}:  # only the winner's confidence
+    elif head & _RANKING:  # only the winner's confidence
         return None
     else:
         kind = _Kind.ONE_SCORE
@@ -84,6 +91,17 @@ def _described(graph: onnx.GraphProto, output: Any) -> _Output | None:
         if source in node.output and node.op_type in _KEEPING_ORDER:
             source = node.input[0]
     return _Output(output.name, layers, kind, source, len(nodes))
+
+
+def _layers_among(graph: onnx.GraphProto, nodes: set[int]) -> frozenset[int]:
+    return frozenset(at for at in nodes if _WITH_WEIGHTS.search(graph.node[at].op_type))
+
+
+def _head(graph: onnx.GraphProto, name: str) -> set[str]:
+    """The operators between the last layer with weights and an output."""
+    nodes = _nodes_behind(graph, name)
+    last = max(_layers_among(graph, nodes), default=-1)
+    return {graph.node[at].op_type for at in nodes if at > last}
 
 
 def _nodes_behind(graph: onnx.GraphProto, name: str) -> set[int]:

@@ -1,5 +1,6 @@
 """What a model does not say of itself: how it takes images, and what its outputs are."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
@@ -15,6 +16,9 @@ Outputs = Literal["logits", "probabilities", "labels"]
 Side = Annotated[int, Field(gt=0, le=2**20)]
 
 Array = TypeVar("Array", Batch, torch.Tensor)
+
+UNLESS_NONE = Field(exclude_if=lambda value: value is None)
+"""For a field that was added to a stored format, whose older files are hashed without it."""
 
 
 class Record(BaseModel):
@@ -36,9 +40,11 @@ class Spec(Record):
     outputs: Outputs | None = None
     threshold: FiniteFloat | None = None
     class_names: tuple[str, ...] | None = None
-    # Left out when it is None, because stored runs and ledgers hash this JSON.
-    framing: Framing | None = Field(default=None, exclude_if=lambda value: value is None)
+    framing: Annotated[Framing | None, UNLESS_NONE] = None
     """How pictures are brought to `input_shape`, before any noise. None: they are stretched."""
+    channels: Annotated[Literal["rgb", "bgr"] | None, UNLESS_NONE] = None
+    """The order of the colours that the model takes. `mean` and `std` stay in RGB's."""
+    output_name: Annotated[str | None, UNLESS_NONE] = None
 
     @field_validator("clip")
     @staticmethod
@@ -46,6 +52,11 @@ class Spec(Record):
         if clip is not None and not (clip[0] <= 0 and clip[1] >= 1):
             raise ValueError("the range must cover 0 to 1")
         return clip
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """Stored trials are filed under this text, which had no later fields."""
+        later = "channels", "output_name"
+        return ((n, v) for n, v in super().__repr_args__() if v is not None or n not in later)
 
     def updated(self, changes: dict[str, Any]) -> "Spec":
         """This spec, with those of `changes` that are not None."""
@@ -67,6 +78,10 @@ class Spec(Record):
             images = images - _per_channel("--mean", self.mean, images)
         if self.std:
             images = images / _per_channel("--std", self.std, images)
+        if self.channels == "bgr":
+            if images.shape[1] != 3:
+                raise InputError(f"--channels bgr is for 3 channels, not {images.shape[1]}")
+            images = images[:, [2, 1, 0]]
         return images.swapaxes(1, 2).swapaxes(2, 3) if self.layout == "nhwc" else images
 
 

@@ -13,13 +13,13 @@ from torch import nn
 from certmark.errors import InputError, RunError, reading
 from certmark.files import PathLike, check_output, write_atomically
 from certmark.models.architectures import DENOISER, Denoiser, build
-from certmark.models.backend import Backend
 from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, Card, card_in
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
-from certmark.models.hf_models import HfBackend, check_folder_output, save_folder
-from certmark.models.module import ModuleBackend
-from certmark.models.onnx_graph import OnnxBackend
+from certmark.models.hf_models import check_folder_output
+from certmark.models.runtimes import Runtime
+from certmark.models.runtimes.onnx_runtime import OnnxRuntime
+from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.state_dicts import read_safetensors
 
 OWN_SUFFIXES = (".safetensors",)
@@ -28,7 +28,7 @@ STATE_DICT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _LARGEST_GRAPH = 70_000_000  # as base64, it must fit safetensors' 100 MB header
 
 
-def read_model_file(path: Path) -> tuple[Backend, Card]:
+def read_model_file(path: Path) -> tuple[Runtime, Card]:
     with reading(path, "a certmark model"):
         tensors, metadata = read_safetensors(path)
         card = card_in(metadata, path)
@@ -38,7 +38,7 @@ def read_model_file(path: Path) -> tuple[Backend, Card]:
                 f"hf:NAME, with --weights {path}"
             )
         if card.architecture is None:
-            return OnnxBackend(base64.b64decode(metadata[GRAPH_ENTRY])), card
+            return OnnxRuntime(base64.b64decode(metadata[GRAPH_ENTRY])), card
         shape = card.spec.input_shape
         assert shape is not None
         with torch.device("meta"):  # a damaged card must not decide how much memory is taken
@@ -47,7 +47,7 @@ def read_model_file(path: Path) -> tuple[Backend, Card]:
             else:
                 network = build(card.architecture, shape, card.classes or 0)
         network.load_state_dict(tensors, assign=True)
-        return ModuleBackend.of(network.eval()), card
+        return TorchRuntime(network.eval()), card
 
 
 def check_weights_output(
@@ -62,13 +62,12 @@ def check_weights_output(
 
 def save_model(classifier: Classifier, path: Path) -> None:
     """With a card, certmark's own file. Without, a state dict or folder that says nothing else."""
-    assert isinstance(classifier.backend, ModuleBackend)
-    if isinstance(classifier.backend, HfBackend) and _is_folder(classifier):
-        save_folder(classifier.backend, path)
+    if (save_folder := classifier.runtime.save_folder) and _is_folder(classifier):
+        save_folder(classifier.module, path)
         return
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, tensor in classifier.backend.module.state_dict().items()
+        for name, tensor in classifier.module.state_dict().items()
     }
     if path.suffix.lower() == ".safetensors":
         content = safetensors.torch.save(tensors, _metadata(classifier))
@@ -80,7 +79,7 @@ def save_model(classifier: Classifier, path: Path) -> None:
 
 
 def _is_folder(classifier: Classifier) -> bool:
-    return isinstance(classifier.backend, HfBackend) and classifier.card is None
+    return classifier.runtime.save_folder is not None and classifier.card is None
 
 
 def _metadata(classifier: Classifier) -> dict[str, str] | None:
@@ -91,7 +90,7 @@ def _metadata(classifier: Classifier) -> dict[str, str] | None:
     if card.architecture is None and card.spec.input_shape is not None:
         # With its graph, the file also runs without the user's code. If not, it is still weights.
         with suppress(RunError):
-            graph = to_onnx(classifier, card.spec.input_shape).graph
-            if len(graph) <= _LARGEST_GRAPH:
+            graph = to_onnx(classifier, card.spec.input_shape).runtime.graph
+            if graph and len(graph) <= _LARGEST_GRAPH:
                 metadata[GRAPH_ENTRY] = base64.b64encode(graph).decode()
     return metadata

@@ -7,7 +7,7 @@ from typing import Any
 from certmark.data.framing import Framing
 from certmark.errors import InputError, needing_extra, one_line
 from certmark.models.classifier import Classifier
-from certmark.models.module import ModuleBackend
+from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.spec import Spec
 from certmark.models.state_dicts import Weights
 
@@ -35,8 +35,8 @@ def open_timm(name: str, weights: Path | None, input_shape: Sequence[int] | None
     if saved:
         saved.fill(module)
         files, card = [*files, saved.path], saved.card
-    backend = ModuleBackend.of(module.eval())
-    return Classifier(backend, card.spec if card else spec, card, tuple(files), resize=True)
+    runtime = TorchRuntime(module.eval())
+    return Classifier(runtime, card.spec if card else spec, card, tuple(files), resize=True)
 
 
 def _create(name: str, **options: Any) -> Any:

@@ -12,10 +12,7 @@ from typing import Any
 from torch import nn
 
 from certmark.errors import InputError, one_line
-
-
-def is_url(text: str) -> bool:
-    return text.lower().startswith(("http://", "https://"))
+from certmark.urls import is_url
 
 
 def names_code(text: str) -> bool:

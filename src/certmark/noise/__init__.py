@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 from certmark.errors import InputError
 from certmark.noise.additive import Additive, require_sigma
-from certmark.noise.grid import GridSampler
-from certmark.noise.splitting import SplitSampler, Splitting
+from certmark.noise.grid import GridSampler as GridSampler
+from certmark.noise.splitting import SplitSampler as SplitSampler
+from certmark.noise.splitting import Splitting
 from certmark.stats import densities
 
 Noise: TypeAlias = Additive | Splitting

@@ -6,6 +6,7 @@ can read them. Here the classifier sees only a function of the rounded sum, whic
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ _LARGEST_REACH = 32_000  # levels; with a pixel added, it still fits 16 bits
 _ERROR_PER_LEVEL = 2.0**-46  # each threshold is a float64 probability, good to a few last bits
 _UNDECIDED = np.iinfo(np.int16).max
 _COARSE_BITS = 16
+_FINE_BITS = 12  # of a level; with 32,000 levels it still fits 32 bits
 
 
 def grid_levels(images: NDArray[np.float32]) -> NDArray[np.uint8] | None:
@@ -79,17 +81,12 @@ class GridSampler:
     ) -> None:
         """Write a noisy copy of `image` (uint8 levels, or floats off the grid) into each row."""
         bits = np.random.PCG64DXSM(seed)
+        levels: NDArray[np.signedinteger]
         if image.dtype == np.uint8:
             levels = self._draw_offsets(bits, out.size).reshape(out.shape)
             np.add(levels, image, out=levels)
         else:
-            whole, fraction = np.divmod(image.astype(np.float64) * 255, 1)
-            uniform = bits.random_raw(out.size).reshape(out.shape)
-            offsets = self.offsets(uniform)
-            # The pixel's fraction carries the upper part of each offset's cell to the next level.
-            carries = uniform * 2.0**-64 >= self.noise.cdf((offsets + 0.5 - fraction) / 255)
-            # Through integers: a float sum can be -0.0, which would tell of the clean image.
-            levels = (whole + offsets + carries).astype(np.int16)
+            levels = self._draw_off_grid(bits, image.astype(np.float64) * 255, out.shape)
         if self.limits is not None:
             np.clip(levels, *self.limits, out=levels)
         np.divide(levels, np.float32(255), out=out)
@@ -101,10 +98,51 @@ class GridSampler:
         return noisy
 
     def _draw_offsets(self, bits: np.random.BitGenerator, count: int) -> NDArray[np.int16]:
-        coarse = bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
+        coarse = _coarse(bits, count)
         offsets = self._table.take(coarse, mode="wrap")
         undecided = np.flatnonzero(offsets == _UNDECIDED)
-        fine = bits.random_raw(len(undecided)) >> np.uint64(_COARSE_BITS)
-        high = coarse[undecided].astype(np.uint64) << np.uint64(64 - _COARSE_BITS)
-        offsets[undecided] = self.offsets(high | fine)
+        offsets[undecided] = self.offsets(_refined(bits, coarse[undecided]))
         return offsets
+
+    def _draw_off_grid(
+        self, bits: np.random.BitGenerator, image: NDArray[np.float64], shape: tuple[int, ...]
+    ) -> NDArray[np.int32]:
+        """In integers: a float sum can be -0.0, which would tell of the clean image."""
+        (starts, rooms), coarse = self._cells, _coarse(bits, math.prod(shape))
+        sums = starts.take(coarse, mode="wrap").reshape(shape)
+        sums += np.floor(np.ldexp(image + 0.5, _FINE_BITS)).astype(np.int32)
+        levels = (sums >> _FINE_BITS).ravel()
+        sums &= 2**_FINE_BITS - 1
+        undecided = np.flatnonzero(sums.ravel() > rooms.take(coarse, mode="wrap"))
+        whole, fraction = np.divmod(image.take(undecided, mode="wrap"), 1)
+        offsets = self.offsets(uniform := _refined(bits, coarse[undecided]))
+        # The pixel's fraction carries the upper part of each offset's cell to the next level.
+        carries = uniform * 2.0**-64 >= self.noise.cdf((offsets + 0.5 - fraction) / 255)
+        levels[undecided] = whole + offsets + carries
+        return levels.reshape(shape)
+
+    @cached_property
+    def _cells(self) -> tuple[NDArray[np.int32], NDArray[np.int16]]:
+        """For each value of the first 16 bits, in fine steps: the least that the noise can be, and
+        how far into a level its sum with a pixel may start and still be sure to end there."""
+        edges, steps = np.linspace(0, 1, 2**_COARSE_BITS + 1), 255 * 2.0**_FINE_BITS
+        inner = self.noise.sigma * self.noise.density.quantile(edges[1:-1]) * steps
+        low, high = np.floor(np.r_[0, inner]) - 1, np.ceil(np.r_[inner, 0]) + 1
+        # The quantiles are only a guess. The distribution function is what the proof relies on.
+        sure = (self.noise.cdf(low / steps) <= edges[:-1]) & (
+            self.noise.cdf(high / steps) >= edges[1:]
+        )
+        sure &= np.maximum(-low, high) < (self.reach - 1) * 2**_FINE_BITS
+        sure[[0, -1]] = False
+        room = np.where(sure, 2**_FINE_BITS - 2 - (high - low), -1).clip(-1)
+        return np.where(sure, low, 0).astype(np.int32), room.astype(np.int16)
+
+
+def _coarse(bits: np.random.BitGenerator, count: int) -> NDArray[np.uint16]:
+    return bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
+
+
+def _refined(bits: np.random.BitGenerator, coarse: NDArray[np.uint16]) -> NDArray[np.uint64]:
+    """The same 16 bits, followed by 48 more."""
+    fine = bits.random_raw(len(coarse)) >> np.uint64(_COARSE_BITS)
+    return coarse.astype(np.uint64) << np.uint64(64 - _COARSE_BITS) | fine

@@ -49,6 +49,7 @@ class Substitute(Job):
             lab.model(self.box),
             out=lab.model(self),
             epochs=self.epochs,
+            allow_chance=True,
             **lab.options,
             **self.options(lab),
         ).model
@@ -79,6 +80,7 @@ class Hardened(Job):
             self.noise,
             out=lab.model(self),
             epochs=self.epochs,
+            allow_chance=True,
             mirror=self.box.data.mirror,
             **lab.options,
             **route,

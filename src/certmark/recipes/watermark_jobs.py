@@ -13,6 +13,7 @@ from certmark.attacks.fine_tuning import EPOCHS
 from certmark.attacks.results import Outcome
 from certmark.attacks.thief import Surrogate
 from certmark.errors import InputError, RunError
+from certmark.models.client import settled
 from certmark.models.inspection import inspect
 from certmark.models.loading import ModelLike, as_classifier
 from certmark.recipes.datasets import Data
@@ -88,6 +89,7 @@ class Marked(Job):
             lab.open(self.owner.data).splits,
             key=self.key(lab),
             out=out,
+            overwrite=True,
             scheme=self.scheme,
             steps=self.steps,
             max_loss=self.max_loss,
@@ -148,7 +150,9 @@ class ChangedInputs(Job):
             change = partial(inputs.jpeg, quality=round(self.strength))
         test = lab.open(self.marked.owner.data).test
         model = as_classifier(lab.model(self.marked), lab.device)
-        model.query(test.batch(slice(2)))  # `served` must know what kind of answers it gives
+        model = settled(
+            model, test.batch(slice(2))
+        )  # `served` must know what kind of answers it gives
         suspect = Surrogate(model, change).served()
         accuracy = inspect(suspect, test, limit=self.images, device=lab.device).accuracy
         return self.marked.examine(lab, suspect, self.marked.gauge()) | {"accuracy": accuracy}

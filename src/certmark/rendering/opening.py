@@ -24,7 +24,7 @@ from certmark.rendering.results import (
     Settings,
     Verification,
 )
-from certmark.smoothing.certificates import read_certificates
+from certmark.smoothing.certificates import Run, read_certificates
 
 _MOST_BYTES = 2**26
 _FORMS = f"the --json output of {', '.join(saving.JOBS.values())}, or a file of certify or attack"
@@ -113,7 +113,7 @@ def _from_certificates(path: Path) -> Certification:
     if not rows:
         raise InputError(f"{path} holds no certificate yet")
     notes = []
-    if len(rows) <= rows[-1].index:
+    if run.unfinished if isinstance(run, Run) else len(rows) <= rows[-1].index:
         notes.append("the run was interrupted, and the images that finished first are not typical")
     saved = {
         "images": len(rows),

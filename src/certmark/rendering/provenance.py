@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import AwareDatetime, BaseModel, field_validator
 
+from certmark.files import is_key
 from certmark.urls import HIDDEN, is_url, redacted
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
@@ -21,7 +22,7 @@ _SECRET_OPTION = re.compile("seed|passphrase|secret|token$")
 # A short secret can be found from its hash, so only files that are known to be none are hashed.
 _HASHED_OPTIONS = {
     *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
-    *("--key", "--claim", "--scheme", "--data", "--images", "--outside", "--decoys"),
+    *("--claim", "--scheme", "--data", "--images", "--outside", "--decoys"),
     *("--authority", "--judge", "--beacon", "--owner"),
     *("--first", "--second"),
 }
@@ -100,6 +101,6 @@ def _hashes(names: Iterable[str]) -> dict[str, str]:
     for name in names:
         path = Path(re.sub(r"(?<=\.py):[\w.]+$", "", name))
         with suppress(OSError):  # the job is done, and a missing hash must not lose its result
-            if path.is_file():
+            if path.is_file() and not is_key(path):  # a key changes as it gains recipients
                 found[printable(str(path))] = file_sha256(path)
     return found

@@ -15,7 +15,7 @@ from certmark.attacks.membership import Audit
 from certmark.attacks.results import Log10P, Share
 from certmark.rendering.provenance import Provenance
 from certmark.smoothing.certificates import Certificate
-from certmark.smoothing.smoothed import Description
+from certmark.smoothing.description import Description
 
 Alpha = Annotated[float, Field(gt=0, le=0.5)]
 Count = Annotated[int, Field(ge=0)]

@@ -19,7 +19,8 @@ from certmark.serving import inference, openapi
 from certmark.serving.admission import Line, check_caller, read_body, try_later
 from certmark.serving.certifier import Answer, Certifier
 from certmark.settings.smoothing import ServeSettings
-from certmark.smoothing.smoothed import Description, now
+from certmark.smoothing.description import Description
+from certmark.smoothing.smoothed import now
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Service:
             norm=about.norm,
             classifier=about.description,
             time=now(),
-            notes=about.notes,
+            notes=tuple(about.notes),
         )
 
     async def check_caller(self, request: Request) -> None:

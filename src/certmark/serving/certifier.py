@@ -11,20 +11,13 @@ from certmark.data.conversion import Conversion
 from certmark.data.images import Batch, Images
 from certmark.data.pictures import Pictures, Uploads, conversions, unrounded
 from certmark.errors import InputError
-from certmark.models.classifier import Classifier
-from certmark.noise import sampler_for
-from certmark.noise.grid import GridSampler
+from certmark.noise import GridSampler
 from certmark.randomness import new_secret
 from certmark.settings.smoothing import ServeSettings
+from certmark.smoothing.engine import Job
 from certmark.smoothing.notes import about_endpoint
 from certmark.smoothing.proofs import proof_for
-from certmark.smoothing.smoothed import (
-    QUERIES_AT_START,
-    QUERIES_PER_VERDICT,
-    Smoothed,
-    noise_for,
-    now,
-)
+from certmark.smoothing.smoothed import TELLING, Smoothed, now, queries_for_checks, set_up
 from certmark.stats.stopping import Verdict
 from certmark.stats.thresholds import with_thresholds
 
@@ -48,24 +41,34 @@ class Answer:
 class Certifier:
     """Not for several threads at once."""
 
-    def __init__(self, model: Classifier, settings: ServeSettings) -> None:
+    def __init__(self, settings: ServeSettings) -> None:
         self._settings, norm, draws = settings, settings.norm, settings.draws
-        self._sampler = sampler_for(noise_for(model, settings.noise))
-        if model.spec.input_shape is None:
+        client, self._sampler = set_up(settings, settings.queries)
+        if settings.queries is None and client.runtime.address:
+            raise InputError(
+                f"each image costs up to {draws:,} queries to {client.runtime.address}; "
+                "give --queries N, the most that you will pay for"
+            )
+        if (shape := client.model.spec.input_shape) is None:
             raise InputError("the model does not say its input shape; give --input-shape")
-        self.shape, self.norm = model.spec.input_shape, f"{norm:.15g}"
-        self._proof = proof_for(self._sampler, norm, prod(self.shape), (), draws, settings.alpha)
-        self._cost = draws + QUERIES_PER_VERDICT
-        model.meter.require_room(QUERIES_AT_START + self._cost, "--draws")
-        self._smoothed = Smoothed(model, self._sampler, self.shape, settings.precision)
+        self.shape, self.norm, self._meter = shape, f"{norm:.15g}", client.meter
+        self._proof = proof_for(self._sampler, norm, prod(shape), (), draws, settings.alpha)
+        self._meter.require_room(queries_for_checks(client, prod(shape), 1) + draws, "--draws")
+        self._smoothed = smoothed = Smoothed(client, self._sampler, shape)
         # A tensor of another shape is more likely a mistake than a picture to be resized.
-        self._model = replace(self._smoothed.classifier, resize=False)
-        self.alpha, self.description = self._proof.alpha, self._smoothed.description
-        self.notes = *about_endpoint(self._smoothed, now()), *self._smoothed.notes
+        self._model = replace(smoothed.client.model, resize=False)
+        self.alpha, self.description = self._proof.alpha, smoothed.description
+        self.artefact, self.notes = (
+            smoothed.artefact(),
+            [*about_endpoint(smoothed, now()), *smoothed.notes],
+        )
+        if self._model.noise != self.description.noise:
+            self.notes.append(
+                "the model was not hardened for this noise, so little may be certified"
+            )
 
     def can_afford(self, images: int) -> bool:
-        meter = self._model.meter
-        return meter.budget is None or meter.sent + images * self._cost <= meter.budget
+        return images * (self._settings.draws + TELLING) <= self._meter.left
 
     def from_tensor(self, tensor: NDArray[Any]) -> Images:
         return self._model.open_data(tensor, labels=False).load(None, ["all"])
@@ -83,12 +86,13 @@ class Certifier:
 
     def _answers(self, batch: Batch, ways: Sequence[Conversion]) -> list[Answer]:
         thresholds = self._settings.zeta, self._settings.iota
+        # Whoever knew the noise could build an image on which the votes mislead.
+        secret = new_secret("serve", None)
         jobs = (
-            (index, image, with_thresholds(self._proof.sample(None), *thresholds))
+            Job(index, image, with_thresholds(self._proof.sample(None), *thresholds), secret)
             for index, image in enumerate(batch)
         )
-        # Whoever knew the noise could build an image on which the votes mislead.
-        verdicts = dict(self._smoothed.sample(jobs, new_secret("serve", None), 0))
+        verdicts = dict(self._smoothed.sample(jobs, 0))
         return [self._answer(verdicts[index], way) for index, way in enumerate(ways)]
 
     def _answer(self, verdict: Verdict, conversion: Conversion) -> Answer:

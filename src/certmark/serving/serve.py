@@ -4,14 +4,14 @@ import os
 import re
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 from certmark.errors import InputError, needing_extra
 from certmark.models.endpoints.address import is_loopback, token_in
-from certmark.models.loading import as_classifier
 from certmark.serving.certifier import Certifier
 from certmark.settings import job
 from certmark.settings.smoothing import ServeSettings
-from certmark.smoothing.smoothed import Description
+from certmark.smoothing.description import Description
 
 TOKEN_VARIABLE = "CERTMARK_SERVE_TOKEN"
 
@@ -26,6 +26,8 @@ class ServeResult:
     alpha: float
     draws: int
     classifier: Description
+    artefact: Path | None
+    """The file of the ONNX graph that runs."""
     notes: tuple[str, ...]
 
 
@@ -40,7 +42,7 @@ def serve(settings: ServeSettings) -> ServeResult:
         from certmark.serving.admission import Line
         from certmark.serving.app import Service, make_app
         from certmark.serving.listening import Server, listen
-    host, name, queries = settings.host, settings.name, settings.queries
+    host, name = settings.host, settings.name
     token = token_in(TOKEN_VARIABLE) if os.environ.get(TOKEN_VARIABLE, "").strip() else None
     if token is None and not is_loopback(host):
         raise InputError(
@@ -48,18 +50,10 @@ def serve(settings: ServeSettings) -> ServeResult:
         )
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise InputError(f"--name is letters, digits, dots, dashes and underscores, not {name!r}")
-    classifier = as_classifier(settings.model, settings.device, base=settings.base, queries=queries)
-    if queries is None and classifier.address:
-        raise InputError(
-            f"each image costs up to {settings.draws:,} queries to {classifier.address}; "
-            "give --queries N, the most that you will pay for"
-        )
-    certifier, stop = Certifier(classifier, settings), settings.stop or threading.Event()
+    certifier, stop = Certifier(settings), settings.stop or threading.Event()
     app = make_app(Service(settings, certifier, Line(settings.max_queue, stop), token))
 
     notes = list(certifier.notes)
-    if classifier.noise != certifier.description.noise:
-        notes.append("the model was not hardened for this noise, so little may be certified")
     if not is_loopback(host):
         notes.append("traffic and the token are not encrypted; put a TLS proxy in front")
     listener, url = listen(host, settings.port)
@@ -71,6 +65,7 @@ def serve(settings: ServeSettings) -> ServeResult:
         alpha=certifier.alpha,
         draws=settings.draws,
         classifier=certifier.description,
+        artefact=certifier.artefact,
         notes=tuple(notes),
     )
     with listener:

@@ -106,9 +106,9 @@ def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]
             chosen = settings(*args, **kwargs)
             with ExitStack() as held:
                 if chosen.shared:
-                    from certmark.team import current_team
+                    from certmark.process_group import current_group
 
-                    current_team().from_leader(lambda: _take_outputs(chosen, held))
+                    current_group().from_leader(lambda: _take_outputs(chosen, held))
                 else:
                     _take_outputs(chosen, held)
                 return work(chosen)

@@ -67,7 +67,10 @@ class ModelSettings(Settings):
     ] = None
     classes: Annotated[
         PathLike | Sequence[str] | None,
-        Option("FILE", "Class names in output order; in a file, one on each line."),
+        Option("FILE", "Class names in output order: one on each line, or a list as published."),
+    ] = None
+    output_name: Annotated[
+        _Text, Option("NAME", "Of several outputs, the name or the place of the class scores.")
     ] = None
     threshold: Annotated[float | None, Option("T", "Where one score splits two classes.")] = None
     name: Annotated[
@@ -94,11 +97,14 @@ class EndpointSettings(Settings):
     ] = None
     send: Annotated[
         _Text,
-        Option("FORM", "For http, how a picture is sent: body, multipart:FIELD or json:FIELD."),
+        Option(
+            "FORM",
+            "A picture as body, multipart:FIELD or json:FIELD; or a tensor, as float32:-1,784.",
+        ),
     ] = None
-    read: Annotated[
-        _Text, Option("EXPRESSION", "For http, a JMESPath to the reply's class or scores.")
-    ] = None
+    read: Annotated[_Text, Option("EXPRESSION", "A JMESPath to the reply's class or scores.")] = (
+        None
+    )
     token_env: Annotated[
         _Text, Option("NAME", "The environment variable that holds the URL's token.")
     ] = None

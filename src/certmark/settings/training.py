@@ -98,6 +98,9 @@ class DistilSettings(WritingModel, Querying):
     ledger: Annotated[
         PathLike | None, Option("FILE", "Where paid answers are kept. Default: OUT.ledger.")
     ] = None
+    allow_chance: Annotated[
+        bool, Option("", "Keep a model that is no better than guessing, as for an experiment.")
+    ] = False
 
 
 class HardenSettings(DistilSettings):

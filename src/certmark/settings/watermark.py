@@ -168,5 +168,6 @@ class KeySettings(Settings):
 class KeyCommand(KeySettings):
     __doc__ = KeySettings.__doc__
     protect: Annotated[
-        bool, Option("", "Set its passphrase: typed, or $CERTMARK_NEW_PASSPHRASE.", flag="--encrypt")
+        bool,
+        Option("", "Set its passphrase: typed, or $CERTMARK_NEW_PASSPHRASE.", flag="--encrypt"),
     ] = False

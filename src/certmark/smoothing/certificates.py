@@ -10,25 +10,55 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from certmark.errors import InputError, reading, require_known_version
+from certmark.errors import InputError, reading, require_known_version, writing
 from certmark.files import write_atomically
-from certmark.models.canaries import agree
-from certmark.models.spec import Record
+from certmark.models.answers import Answers
+from certmark.models.spec import UNLESS_NONE, Record
 from certmark.randomness import digest
-from certmark.smoothing.smoothed import Description
+from certmark.smoothing.description import Description
 
 _FORMAT = "certmark-certificates"
+_KEPT_SCORES = 16
 
-
-Time = Annotated[str | None, Field(exclude_if=lambda time: time is None)]
+Time = Annotated[str | None, UNLESS_NONE]
 """In UTC, for a model at a URL. Other models are named by their hash."""
 
 
-class Run(Record):
+class Canaries(Record):
+    """A model's answers to the canaries, by which a later run can tell another model."""
+
+    images: tuple[int, ...]
+    """Which of the data's images went into some of them."""
+    labels: tuple[int, ...]
+    logits: tuple[dict[int, float], ...] | None
+    """Those of the best classes."""
+
+    @staticmethod
+    def of(answers: Answers, images: Iterable[int]) -> "Canaries":
+        logits = None
+        if (table := answers.logits) is not None:
+            best = np.argsort(-table, kind="stable")[:, :_KEPT_SCORES]
+            logits = tuple(
+                {int(at): row[at] for at in top} for row, top in zip(table, best, strict=True)
+            )
+        return Canaries(images=tuple(images), labels=answers.labels.tolist(), logits=logits)
+
+    def like(self, now: Answers) -> Answers:
+        """As answers of the same kind as those given `now`."""
+        if self.logits is None:
+            return Answers(np.array(self.labels), None)
+        width = max(now.width, *(1 + max(row) for row in self.logits))
+        table = np.full((len(self.logits), width), now.absent, np.float32)
+        for scores, row in zip(table, self.logits, strict=True):
+            scores[list(row)] = list(row.values())
+        return Answers(np.array(self.labels), table, now.absent)
+
+
+class Terms(Record):
     """All that the rows depend on. A run resumes only from a file that agrees in every field."""
 
     format: Literal["certmark-certificates"] = "certmark-certificates"
-    version: Literal[1] = 1
+    version: int
     classifier: Description
     norm: str
     radii: tuple[float, ...] | None
@@ -38,41 +68,69 @@ class Run(Record):
     iota: float
     rule: str
     """A hash of the looks and their error rates."""
-    secret: str
-    """The noise follows from it."""
-    canary_scores: tuple[tuple[float, ...], ...]
-    started: Time = None
 
-    @property
-    def tag(self) -> str:
-        """Every row carries it, so that no row can pass for one of another run."""
-        return digest(self.model_dump_json(exclude={"canary_scores"}))[:6].hex()
-
-    def difference_from(self, other: "Run") -> str | None:
+    def difference_from(self, other: "Terms") -> str | None:
         mine, theirs = self.classifier, other.classifier
-        scores = np.array(self.canary_scores), np.array(other.canary_scores)
         same = {
             "noise": mine.noise == theirs.noise,
             "runtime": mine.runtime == theirs.runtime,
             "precision": mine.precision == theirs.precision,
-            "model": mine == theirs and agree(*scores, mine.tolerance),
+            "model": mine == theirs,
             "norm": self.norm == other.norm,
             "set of radii": self.radii == other.radii,
             "limit on draws": self.most_draws == other.most_draws,
             "alpha": self.alpha == other.alpha,
             "zeta or iota": (self.zeta, self.iota) == (other.zeta, other.iota),
             "stopping rule": self.rule == other.rule,
-            "seed": self.secret == other.secret,
         }
         return next((what for what, is_same in same.items() if not is_same), None)
 
 
+class RunOfVersion1(Terms):
+    secret: str
+    canary_scores: tuple[tuple[float, ...], ...]
+    """The first 16 outputs for each of the fixed canaries."""
+    started: Time = None
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return (digest(self.model_dump_json(exclude={"canary_scores"}))[:6].hex(),)
+
+
+class Run(Terms):
+    version: Literal[2] = 2
+    id: str
+    """Tells runs with the same terms apart."""
+    started: Time = None
+    earlier_tag: Annotated[str | None, UNLESS_NONE] = None
+    """That of the rows that a file of version 1 held."""
+    canaries: Canaries
+    artefact: str | None = None
+    """The file of the graph that ran."""
+    queries: int = 0
+    """Sent under a budget, by the attempts that ended."""
+    unfinished: dict[str, str] = Field(default_factory=dict)
+    """The secret behind the noise of each image without a row, by its index and hash. It is drawn
+    once the image is fixed, serves that image alone, and is erased when the run ends."""
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Every row carries one, so that no row can pass for one of another run."""
+        later = {"canaries", "artefact", "queries", "unfinished"}
+        own = digest(self.model_dump_json(exclude=later))[:6].hex()
+        return (own, self.earlier_tag) if self.earlier_tag else (own,)
+
+
 class Certificate(Record):
     index: int
+    """The image's place in the data."""
     label: int | None
     prediction: int | None
     """None: abstained."""
     radius: float
+    """In the pixels that the caller gave."""
+    model_input_radius: Annotated[float | None, UNLESS_NONE] = None
+    """If those were scaled or converted, the radius in the pixels that the noise was added to."""
     bound: str
     """Which proof in docs/radii.md gives the radius."""
     draws: int
@@ -85,6 +143,10 @@ class Certificate(Record):
     time: Time = None
 
 
+def image_key(index: int, image: str) -> str:
+    return f"{index}:{image}"
+
+
 @dataclass
 class CertificateFile:
     path: Path | None
@@ -92,33 +154,20 @@ class CertificateFile:
     run: Run
     rows: dict[int, Certificate]
 
-    @staticmethod
-    def resume(path: Path | None, run: Run, *, any_secret: bool) -> "CertificateFile":
-        """What an earlier attempt at `run` left at `path`, if anything. Writes nothing."""
-        if path is None or not path.exists() or path.stat().st_size == 0:
-            return CertificateFile(path, run, {})
-        earlier, rows = read_certificates(path)
-        if any_secret:
-            run = run.model_copy(update={"secret": earlier.secret})
-        if what := earlier.difference_from(run):
-            raise InputError(f"{path} is from a run with another {what}; choose another --out")
-        if run.classifier.sha256 is None and run.classifier.name is None:
-            raise InputError(
-                f"certmark cannot tell whether {path} is about this function; choose another out, "
-                "or give the function a name with load_model(function, name=...)"
-            )
-        return CertificateFile(path, earlier, {row.index: row for row in rows})
-
-    def rewrite(self) -> None:
+    def rewrite(self, **changes: object) -> None:
         """The whole file, in order and without any line that a crash cut short."""
+        run = self.run.model_copy(update=changes)
+        done = {image_key(row.index, row.image) for row in self.rows.values()}
+        unfinished = {key: secret for key, secret in run.unfinished.items() if key not in done}
+        self.run = run.model_copy(update={"unfinished": unfinished})
         if self.path is not None:
             rows = (self.rows[index] for index in sorted(self.rows))
-            write_atomically(self.path, _lines([self.run, *rows]))
+            write_atomically(self.path, _lines([self.run, *rows]), private=bool(unfinished))
 
     def add(self, row: Certificate) -> None:
         self.rows[row.index] = row
         if self.path is not None:
-            with self.path.open("ab") as file:
+            with writing(self.path), self.path.open("ab") as file:
                 file.write(_lines([row]))
                 file.flush()
                 os.fsync(file.fileno())
@@ -128,14 +177,15 @@ def _lines(records: Iterable[Record]) -> bytes:
     return b"".join(record.model_dump_json().encode() + b"\n" for record in records)
 
 
-def read_certificates(path: Path) -> tuple[Run, list[Certificate]]:
+def read_certificates(path: Path) -> tuple[Run | RunOfVersion1, list[Certificate]]:
     with reading(path, "certificates"), path.open("rb") as file:
-        header = file.readline(2**24)
-        if _FORMAT.encode() not in header[:64]:
+        if _FORMAT.encode() not in (start := file.readline(64)):
             raise InputError(f"{path} exists and holds no certificates; choose another --out")
-        require_known_version(path, json.loads(header)["version"], 1)
+        header = start + file.readline()
+        require_known_version(path, version := json.loads(header)["version"], 2)
+        run = (RunOfVersion1 if version == 1 else Run).model_validate_json(header)
         whole = (line for line in file if line.endswith(b"\n") and line.strip())
-        run, rows = Run.model_validate_json(header), [*map(Certificate.model_validate_json, whole)]
-    if {row.run for row in rows} - {run.tag}:
+        rows = [*map(Certificate.model_validate_json, whole)]
+    if {row.run for row in rows} - set(run.tags):
         raise InputError(f"{path} mixes the rows of two runs; choose another --out")
     return run, rows

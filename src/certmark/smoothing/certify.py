@@ -2,27 +2,32 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
-from certmark.data.images import Batch, Images, image_digest
-from certmark.data.loading import FOR_TESTING, DataLike
-from certmark.errors import InputError, RunError, require_at_least, require_error_rate
-from certmark.files import PathLike, check_output
-from certmark.models.accuracy import accuracy, check_labels
-from certmark.models.loading import ModelLike, as_classifier
-from certmark.noise import Noise, sampler_for
-from certmark.progress import log, progress
+from certmark.data.images import Batch, image_digest
+from certmark.data.pictures import conversions
+from certmark.errors import InputError, RunError, require_at_least
+from certmark.files import check_output
+from certmark.models.accuracy import accuracy
+from certmark.models.client import Client
+from certmark.process_group import ProcessGroup, current_group
+from certmark.progress import progress
 from certmark.randomness import new_secret
+from certmark.settings import job
+from certmark.settings.smoothing import CertifySettings
 from certmark.smoothing.budget import within_budget
-from certmark.smoothing.certificates import Certificate, CertificateFile, Run, read_certificates
-from certmark.smoothing.limits import require_thresholds
-from certmark.smoothing.notes import about_answers, about_endpoint, about_images
-from certmark.smoothing.paid_votes import PaidVotes
-from certmark.smoothing.proofs import proof_for, telling_radii
+from certmark.smoothing.certificates import Canaries, Certificate, CertificateFile, Run, image_key
+from certmark.smoothing.description import Description
+from certmark.smoothing.engine import Job
+from certmark.smoothing.migration import run_id
+from certmark.smoothing.notes import notes_on
+from certmark.smoothing.proofs import Proof, proof_for, proof_of_reachable, telling_radii
+from certmark.smoothing.resuming import Earlier, keeping_votes
+from certmark.smoothing.sample import Sample
 from certmark.smoothing.sharing import share_out
-from certmark.smoothing.smoothed import Description, Smoothed, noise_for, now
+from certmark.smoothing.smoothed import TELLING, Smoothed, now, set_up
 from certmark.stats.thresholds import with_thresholds
-from certmark.team import current_team
 
 
 @dataclass(frozen=True)
@@ -50,147 +55,97 @@ class CertifyResult:
     """0 under splitting noise, whose certificates are exact."""
     bounds: tuple[str, ...]
     classifier: Description
+    artefact: Path | None
+    """The file of the ONNX graph that ran, whose hash is the classifier's."""
     out: Path | None
     notes: tuple[str, ...]
     certificates: tuple[Certificate, ...] = field(repr=False)
 
 
-def certify(
-    model: ModelLike,
-    data: DataLike,
-    *,
-    out: PathLike | None = None,
-    noise: str | Noise | None = None,
-    norm: float = 2,
-    radii: Sequence[float] | None = None,
-    draws: int = 100_000,
-    alpha: float = 0.001,
-    limit: int | None = None,
-    split: str | None = None,
-    base: ModelLike | None = None,
-    queries: int | None = None,
-    zeta: float = 1,
-    iota: float = 0,
-    precision: str | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-) -> CertifyResult:
-    """Certify each image in the Lp `norm`. A certificate is wrong with probability at most `alpha`.
+@job(CertifySettings)
+def certify(settings: CertifySettings) -> CertifyResult:
+    """Certify each image by randomized smoothing (Cohen et al., 2019; Li et al., 2024).
 
-    `draws` is the most spent on one image. With `radii`, an image stops once they are settled,
-    and its own radius may be far below what more draws would show; without, once more draws would
-    add little. If `out` holds part of the same run, the run goes on from there.
+    A certificate is wrong with probability at most `alpha`. With `radii`, an image stops once they
+    are settled, and its own radius may be far below what more draws would show; without, once more
+    draws would add little. If `out` holds part of the same run, the run goes on from there.
 
-    `model` may be a denoiser for `base`. `queries` limits the images sent, over all attempts at
-    `out`, and lowers `draws` to fit; a URL requires it. `zeta` and `iota` are Li et al.'s
-    thresholds for abstaining.
+    `queries` covers all attempts at `out`, and a URL requires it.
     """
-    require_error_rate(alpha)
-    require_thresholds(zeta, iota)
-    require_at_least("--limit", limit, 1)
-    asked = tuple(sorted(set(map(float, radii)))) if radii is not None and len(radii) else None
+    given, norm = settings.radii, settings.norm
+    asked = tuple(sorted(set(map(float, given)))) if given is not None and len(given) else None
     for radius in asked or ():
         require_at_least("a radius", radius, 0)
-    classifier, team = as_classifier(model, device, base=base, queries=queries), current_team()
-    if queries is None and classifier.address:
+    (client, sampler), group = set_up(settings, settings.queries), current_group()
+    if settings.queries is None and client.runtime.address:
         raise InputError(
-            f"certifying {classifier.address} may send {draws:,} queries for each image; "
-            "give --queries N, the most that you will pay for"
+            f"certifying {client.runtime.address} may send {settings.draws:,} queries for each "
+            "image; give --queries N, the most that you will pay for"
         )
-    if queries is not None and team.size > 1:
+    if settings.queries is not None and group.size > 1:
         raise InputError("ranks cannot share one budget; run --queries without torchrun")
-    sampler = sampler_for(noise_for(classifier, noise))
-    source = classifier.open_data(data)
-    everything = source.load(split, FOR_TESTING)
-    images = everything.subset(slice(limit))
-    path = None if out is None else check_output(out, inputs=[source.path, *classifier.files])
-    if path is not None and queries is not None:
-        classifier.meter.keep_in(path.with_name(path.name + ".queries"))
-        if path.exists() and path.stat().st_size:  # a raised budget is still the same run
-            draws = min(draws, read_certificates(path)[0].most_draws)
-    draws, proof = within_budget(
-        classifier,
-        len(images),
-        draws,
-        lambda draws: proof_for(sampler, norm, images.dimension, asked or (), draws, alpha),
-    )
+    data = Sample.open(client, sampler, settings)
+    images = data.images
+    path = None if settings.out is None else check_output(settings.out, inputs=client.model.files)
+    earlier = group.from_leader(lambda: Earlier.at(path))
+
+    def proof_with(draws: int) -> Proof:
+        return proof_for(sampler, norm, images.dimension, asked or (), draws, settings.alpha)
+
+    if earlier and client.pays and earlier.run.most_draws <= settings.draws:
+        draws, proof = earlier.run.most_draws, proof_with(earlier.run.most_draws)
+    else:
+        draws, proof = within_budget(client, images, settings.draws, proof_with)
     fingerprint = images.fingerprint  # reads every image, so a damaged one is found at once
     sampler.check(images.blocks())
-    smoothed = Smoothed(classifier, sampler, images.shape, precision)
-    check_labels(smoothed.classifier, images)
+    telling = data.first_in_sample(TELLING)
+    if earlier:
+        earlier.check_images(data.exact, data.rounded)
+        telling = earlier.canary_images() if len(earlier.canary_images()) else telling
 
-    run = Run(
-        classifier=smoothed.description,
-        norm=f"{norm:.15g}",
-        radii=asked,
-        most_draws=draws,
-        alpha=proof.alpha,
-        zeta=zeta,
-        iota=iota,
-        rule=proof.fingerprint,
-        canary_scores=smoothed.canary_scores,
-        secret=team.from_leader(lambda: new_secret("noise", seed)).hex(),
-        started=classifier.address and now(),
-    )
-    team.require_same("model, data and options", (run.tag, fingerprint))
-    file = team.from_leader(lambda: _begin(path, run, everything, any_secret=seed is None))
-    secret, tag, files = bytes.fromhex(file.run.secret), file.run.tag, images.files
-    paid = PaidVotes(path, tag) if path is not None and classifier.remote else None
-    clean = paid.clean_labels(classifier, images) if paid else smoothed.classifier.labels(images)
-
-    def work(indices: Iterable[int], most_open: int | None) -> Iterator[Certificate]:
-        rules = ((i, with_thresholds(proof.sample(_label(images, i)), zeta, iota)) for i in indices)
-        jobs = ((index, _unchanged(images, index), rule) for index, rule in rules)
-        for index, verdict in smoothed.sample(jobs, secret, len(missing) * draws, paid, most_open):
-            radius, bound = proof.radius(verdict)
-            yield Certificate(
-                index=index,
-                label=_label(images, index),
-                prediction=verdict.prediction,
-                radius=radius,
-                bound=bound,
-                draws=verdict.draws,
-                probability=verdict.probability,
-                image=images.digests[index].hex(),
-                file=files[index] if files else None,
-                run=tag,
-                time=classifier.address and now(),
-            )
-
-    missing = [index for index in range(len(images)) if index not in file.rows]
-    with progress("Certifying", len(images), len(images) - len(missing)) as advance:
-        for row in share_out(missing, work, team) if missing else ():
-            file.add(row)
-            if paid:
-                paid.forget(row.index)
-            advance(1)
-    team.from_leader(file.rewrite)
-    classifier.meter.settle()
-    if paid:
-        paid.discard()
-    rows = team.from_leader(lambda: tuple(file.rows[index] for index in range(len(images))))
+    with keeping_votes(client, path, earlier):
+        graph = (
+            group.from_leader(lambda: earlier.graph(client.model, images.shape))
+            if earlier
+            else None
+        )
+        smoothed = Smoothed(client, sampler, images.shape, data.exact.subset(telling), graph)
+        clean = data.clean_labels(smoothed.client)
+        run = Run(
+            classifier=smoothed.description,
+            norm=f"{norm:.15g}",
+            radii=asked,
+            most_draws=draws,
+            alpha=proof.alpha,
+            zeta=settings.zeta,
+            iota=settings.iota,
+            rule=proof.fingerprint,
+            id=group.from_leader(lambda: run_id(new_secret("noise", settings.seed))),
+            started=client.runtime.address and now(),
+            canaries=Canaries.of(smoothed.expected.answers, telling.tolist()),
+        )
+        group.require_same("model, data and options", (run.tags, fingerprint))
+        file = group.from_leader(lambda: _begin(settings, path, run, earlier, smoothed, data))
+        _fill(file, settings, smoothed, data, group)
+        group.from_leader(lambda: file.rewrite(queries=_paid(client)))
+    rows = group.from_leader(lambda: tuple(file.rows[index] for index in data.places.tolist()))
 
     shown = asked or telling_radii(sampler.noise, norm, images.dimension)
-    clean_accuracy = None if images.labels is None else accuracy(clean, images.labels)
-    notes = [
-        *about_endpoint(smoothed, file.run.started),
-        *smoothed.notes,
-        *about_images(smoothed, everything, len(images), seed),
-        *about_answers(smoothed, images, clean, [row.prediction for row in rows]),
-    ]
+    predictions = [row.prediction for row in rows]
     return CertifyResult(
         certified_accuracy=tuple(at_radius(rows, r) for r in shown),
         images=len(rows),
-        abstained=sum(row.prediction is None for row in rows),
+        abstained=predictions.count(None),
         draws=sum(row.draws for row in rows),
-        queries=queries and classifier.queries,
-        clean_accuracy=clean_accuracy,
+        queries=settings.queries and client.queries,
+        clean_accuracy=None if images.labels is None else accuracy(clean, images.labels),
         norm=run.norm,
         alpha=proof.alpha,
         bounds=tuple(sorted({row.bound for row in rows if row.prediction is not None})),
         classifier=smoothed.description,
+        artefact=None if file.run.artefact is None else Path(file.run.artefact),
         out=path,
-        notes=tuple(notes),
+        notes=notes_on(smoothed, data, clean, predictions, file.run.started, settings.seed),
         certificates=rows,
     )
 
@@ -201,25 +156,87 @@ def at_radius(rows: Sequence[Certificate], radius: float) -> AtRadius:
     return AtRadius(radius, None if rows[0].label is None else right, len(held) / len(rows))
 
 
-def _unchanged(images: Images, index: int) -> Batch:
-    image: Batch = images.batch(slice(index, index + 1))[0]
-    if image_digest(image) != images.digests[index]:
-        raise RunError(f"image {index} of {images.name} changed during the run")
-    return image
+def _paid(client: Client) -> int:
+    return client.meter.earlier + client.queries if client.pays else 0
 
 
-def _label(images: Images, index: int) -> int | None:
-    return None if images.labels is None else int(images.labels[index])
-
-
-def _begin(path: Path | None, run: Run, images: Images, *, any_secret: bool) -> CertificateFile:
-    file = CertificateFile.resume(path, run, any_secret=any_secret)
-    known = images.subset(slice(max(file.rows, default=-1) + 1))
-    identities = {i: (each.hex(), _label(known, i)) for i, each in enumerate(known.digests)}
-    for index, row in file.rows.items():
-        if identities.get(index) != (row.image, row.label):
-            raise InputError(f"{path} is about other images or labels; choose another --out")
-    if file.rows:
-        log.info("Resuming: %s already holds %d images", path, len(file.rows))
-    file.rewrite()
+def _begin(
+    settings: CertifySettings,
+    path: Path | None,
+    run: Run,
+    earlier: Earlier | None,
+    smoothed: Smoothed,
+    data: Sample,
+) -> CertificateFile:
+    """The file, with a secret for each image that lacks a row. Only now are those drawn."""
+    file = CertificateFile(path, run, {})
+    if earlier is not None:
+        file = earlier.file_for(run, smoothed, data.rounded, settings.seed is not None)
+    beside = path and path.with_name(f"{path.name}.onnx")
+    artefact = smoothed.artefact(beside, replace=settings.overwrite)
+    keys = map(image_key, data.places.tolist(), (each.hex() for each in data.images.digests))
+    fresh = {key: new_secret("noise", settings.seed).hex() for key in keys}
+    missing = (key for key, at in zip(fresh, data.places, strict=True) if at not in file.rows)
+    file.rewrite(
+        unfinished={key: fresh[key] for key in missing} | file.run.unfinished,
+        artefact=artefact and str(artefact),
+        queries=_paid(smoothed.client),
+    )
     return file
+
+
+def _fill(
+    file: CertificateFile,
+    settings: CertifySettings,
+    smoothed: Smoothed,
+    data: Sample,
+    group: ProcessGroup,
+) -> None:
+    run, images, norm = file.run, data.images, settings.norm
+    places = {index: at for at, index in enumerate(data.places.tolist())}
+    labels = [None] * len(images) if images.labels is None else images.labels.tolist()
+    converted, files, sampler = conversions(images), images.files, smoothed.sampler
+
+    @cache
+    def proof_to(radii: tuple[float, ...]) -> Proof:
+        return proof_of_reachable(
+            sampler, norm, images.dimension, radii, run.most_draws, settings.alpha
+        )
+
+    def proof_of(at: int) -> Proof:
+        """A picture that was enlarged needs a larger radius at the model's input."""
+        return proof_to(tuple(converted[at].needed(each, norm) for each in run.radii or ()))
+
+    def job_for(index: int) -> Job:
+        at = places[index]
+        image: Batch = images.batch(slice(at, at + 1))[0]
+        if image_digest(image) != images.digests[at]:
+            raise RunError(f"image {index} of {images.name} changed during the run")
+        secret = bytes.fromhex(run.unfinished[image_key(index, images.digests[at].hex())])
+        rule = with_thresholds(proof_of(at).sample(labels[at]), run.zeta, run.iota)
+        return Job(index, image, rule, secret)
+
+    def work(indices: Iterable[int], most_open: int | None) -> Iterator[Certificate]:
+        most_draws = len(missing) * run.most_draws
+        for index, verdict in smoothed.sample(map(job_for, indices), most_draws, most_open):
+            radius, bound = proof_of(at := places[index]).radius(verdict)
+            yield Certificate(
+                index=index,
+                label=labels[at],
+                prediction=verdict.prediction,
+                radius=converted[at].radius(radius, norm),
+                model_input_radius=radius if converted[at].changes else None,
+                bound=bound,
+                draws=verdict.draws,
+                probability=verdict.probability,
+                image=images.digests[at].hex(),
+                file=files[at] if files else None,
+                run=run.tags[0],
+                time=run.started and now(),
+            )
+
+    missing = [index for index in places if index not in file.rows]
+    with progress("Certifying", len(images), len(images) - len(missing)) as advance:
+        for row in share_out(missing, work, group) if missing else ():
+            file.add(row)
+            advance(1)

@@ -3,23 +3,29 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from certmark.data.holdout import divide
-from certmark.data.loading import DataLike
+from certmark.data.images import Images
+from certmark.data.sampling import limited
 from certmark.distillation.denoising import denoiser_through_substitute
-from certmark.distillation.distil import check_method, substitute
-from certmark.distillation.setup import set_up
+from certmark.distillation.distil import substitute
+from certmark.distillation.job import Distillation
 from certmark.distillation.zeroth_order import denoiser_by_queries
 from certmark.errors import InputError
-from certmark.files import PathLike, check_output
-from certmark.models.accuracy import sound_accuracy
+from certmark.models.accuracy import near_chance
 from certmark.models.classifier import Classifier
-from certmark.models.loading import ModelLike, as_classifier
-from certmark.models.storage import OWN_SUFFIXES
-from certmark.noise import Noise, parse_noise
-from certmark.training.course import Course
-from certmark.training.train import TrainResult, labelled, train_and_save
-from certmark.training.trainable import require_module
+from certmark.models.client import Client
+from certmark.models.loading import as_classifier
+from certmark.noise import parse_noise
+from certmark.settings import job
+from certmark.settings.training import HardenSettings
+from certmark.training.hyperparameters import Hyperparameters
+from certmark.training.train import TrainResult, labelled, train_and_save, trainer_for
+from certmark.training.trainable import Trainable, require_module
 
+_MOST_TO_JUDGE = 1000
+_LEAST_VARIATION = 0.05  # of features, beside their size; pixels 255 times too small give far less
 _USUAL_ZETA = 0.2
 
 
@@ -44,27 +50,8 @@ class HardenResult:
     notes: tuple[str, ...] = ()
 
 
-def harden(
-    model: ModelLike,
-    noise: str | Noise,
-    *,
-    out: PathLike | None = None,
-    via: str = "substitute",
-    queries: int | None = None,
-    images: DataLike | None = None,
-    data: DataLike | None = None,
-    split: str | None = None,
-    method: str = "default",
-    arch: str | None = None,
-    epochs: int | None = None,
-    rate: float | None = None,
-    mirror: bool = False,
-    consistency: float | None = None,
-    zeta: float | None = None,
-    ledger: PathLike | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-) -> HardenResult:
+@job(HardenSettings)
+def harden(settings: HardenSettings) -> HardenResult:
     """Make a model for smoothing with `noise`. The noise is stored with it, for `certify`.
 
     Via `substitute`, the model is a black box, and a new network learns its answers under noise:
@@ -74,63 +61,69 @@ def harden(
     More `consistency` gives larger radii and fewer right answers. The `published` method is Li et
     al.'s, with the threshold `zeta` in its training rule; via `denoiser`, it is their baseline.
     """
-    noise = parse_noise(noise)
-    if via not in ("substitute", "denoiser", "weights"):
-        raise InputError(f"--via is substitute, denoiser or weights, not {via!r}")
-    check_method(method, arch)
+    noise, via, method, zeta = (
+        parse_noise(settings.noise),
+        settings.via,
+        settings.method,
+        settings.zeta,
+    )
     scratch = via == "denoiser" or (via, method) == ("substitute", "default")
-    course = Course.of(epochs, rate, noise, mirror, from_scratch=scratch, consistency=consistency)
+    chosen = Hyperparameters.of(settings, noise, settings.consistency, from_scratch=scratch)
     if method == "published" and via != "denoiser":
-        if consistency is not None or not 0 <= (zeta or 0) < 1:
+        if settings.consistency is not None or not 0 <= (zeta or 0) < 1:
             raise InputError("the published rule takes a --zeta from 0 to 1, and no --consistency")
-        course = replace(course, zeta=_USUAL_ZETA if zeta is None else zeta)
+        chosen = replace(chosen, zeta=_USUAL_ZETA if zeta is None else zeta)
     elif zeta is not None:
         raise InputError("--zeta belongs to the training rule of --method published")
 
     if via == "weights":
-        for_black_boxes = {"queries": queries, "images": images, "arch": arch, "ledger": ledger}
-        for option, value in for_black_boxes.items():
-            if value is not None:
-                raise InputError(f"--{option} is for a black box, not for --via weights")
-        trained = _via_weights(as_classifier(model, device), data, split, course, out, seed)
+        trained = _via_weights(settings, chosen)
         return HardenResult(trained.model, trained.out, str(noise), via, 0, trained.accuracy)
-
-    setup = set_up(
-        model,
-        queries=queries,
-        out=out,
-        images=images,
-        data=data,
-        split=split,
-        ledger=ledger,
-        seed=seed,
-        device=device,
-    )
-    if via == "substitute":
-        learnt = substitute(setup, method, arch, course)
-    elif method == "default":
-        learnt = denoiser_through_substitute(setup, arch, course)
-    else:
-        denoised, spent = denoiser_by_queries(setup, course)
-        return HardenResult(denoised, setup.out, str(noise), via, **vars(spent))
-    return HardenResult(noise=str(noise), via=via, **vars(learnt))
+    work = Distillation.of(settings)
+    if (via, method) == ("denoiser", "published"):
+        denoised, spent = denoiser_by_queries(work, chosen)
+        return HardenResult(denoised, work.trainer.out, str(noise), via, **vars(spent))
+    learn = substitute if via == "substitute" else denoiser_through_substitute
+    return HardenResult(noise=str(noise), via=via, **vars(learn(work, chosen)))
 
 
-def _via_weights(
-    classifier: Classifier,
-    data: DataLike | None,
-    split: str | None,
-    course: Course,
-    out: PathLike | None,
-    seed: int | None,
-) -> TrainResult:
-    if data is None:
+def _via_weights(settings: HardenSettings, chosen: Hyperparameters) -> TrainResult:
+    for option in "queries", "images", "arch", "ledger":
+        if getattr(settings, option) is not None:
+            raise InputError(f"--{option} is for a black box, not for --via weights")
+    if settings.data is None:
         raise InputError("--via weights trains on labelled images; give --data")
-    require_module(classifier, "--via weights")
-    source = classifier.open_data(data)
-    inputs = [source.path, *classifier.files]
-    path = None if out is None else check_output(out, suffixes=OWN_SUFFIXES, inputs=inputs)
-    division = labelled(divide(source, split), "--via weights")
-    sample = division.train.subset(slice(None, None, len(division.train) // 1000 + 1))
-    sound_accuracy(classifier, sample, "--via weights")
-    return train_and_save(classifier, classifier.identity, division, course, path, seed)
+    model = as_classifier(settings.model, settings.device)
+    require_module(model, "--via weights")
+    trainer, client = trainer_for(settings, model.files), Client(model)
+    division = labelled(divide(model.open_data(settings.data), settings.split), "--via weights")
+    sample, _ = limited(division.train, _MOST_TO_JUDGE)
+    predictions = client.answers(sample).labels
+    client.check_labels(sample)
+    complaint = near_chance(predictions, sample.required_labels(""), client.model.classes)
+    if complaint is None:
+        client.check_labels(sample, predictions)
+    elif not _has_fresh_head(client.model, sample):
+        raise InputError(complaint)
+    return train_and_save(
+        client.model, model.identity, division, chosen, trainer, allow_chance=settings.allow_chance
+    )
+
+
+def _has_fresh_head(model: Classifier, images: Images) -> bool:
+    """Whether the inputs of its last layer tell the classes apart, as a pretrained backbone's do.
+
+    With the wrong pixel scale they hardly vary, or vary without regard to the class.
+    """
+    network, parts = Trainable(model, images), []
+    for block in images.blocks():
+        if (call := network.last_linear(network.tensor(block))[1]) is None:
+            return False
+        parts.append(call[1][0].flatten(1).cpu())
+    features, labels = torch.cat(parts), torch.from_numpy(images.required_labels(""))
+    if features.std(0).norm() < _LEAST_VARIATION * features.mean(0).norm():
+        return False
+    known = labels[::2].unique()
+    centres = torch.stack([features[::2][labels[::2] == each].mean(0) for each in known])
+    nearest = known[torch.cdist(features[1::2], centres).argmin(1)]
+    return not near_chance(nearest.numpy(), labels[1::2].numpy(), model.classes)

@@ -25,8 +25,3 @@ def require_enough_draws(draws: int, enough: Callable[[int], bool], goal: str) -
     raise TooFewDraws(
         f"{goal} needs --draws {needed} or more, even if all agree; got {draws}", needed
     )
-
-
-def require_thresholds(zeta: float, iota: float) -> None:
-    if not (0 <= zeta <= 1 and 0 <= iota < 1):
-        raise InputError(f"--zeta is from 0 to 1, and --iota from 0 to below 1; got {zeta}, {iota}")

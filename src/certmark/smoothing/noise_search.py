@@ -10,20 +10,17 @@ from typing import Any, Literal
 import numpy as np
 
 from certmark.data.holdout import training_and_validation
-from certmark.data.loading import FOR_TRAINING, DataLike
-from certmark.errors import (
-    InputError,
-    reading,
-    require_at_least,
-    require_error_rate,
-)
-from certmark.files import PathLike, check_output, read_progress, write_atomically
+from certmark.data.loading import FOR_TRAINING
+from certmark.errors import InputError, reading
+from certmark.files import check_output, read_progress, write_atomically
 from certmark.models.classifier import Classifier
-from certmark.models.loading import ModelLike, as_classifier
+from certmark.models.loading import as_classifier
 from certmark.models.spec import Record
 from certmark.noise import Noise, parse_noise, sampler_for
 from certmark.progress import log
 from certmark.randomness import digest
+from certmark.settings import job
+from certmark.settings.smoothing import TuneNoiseSettings
 from certmark.smoothing.certify import certify
 from certmark.smoothing.harden import harden
 from certmark.smoothing.proofs import ideal_radius, proof_for, require_ball
@@ -64,56 +61,44 @@ class TuneNoiseResult:
     notes: tuple[str, ...]
 
 
-def tune_noise(
-    model: ModelLike,
-    data: DataLike,
-    *,
-    norm: float = 2,
-    out: PathLike | None = None,
-    shapes: Sequence[float] = (0.75, 1, 1.5, 2, 2.25, 3, 4, math.inf),
-    sigmas: Sequence[float] = (0.25, 0.5, 0.75, 1),
-    via: str = "substitute",
-    queries: int | None = None,
-    images: DataLike | None = None,
-    arch: str | None = None,
-    epochs: int | None = None,
-    mirror: bool = False,
-    draws: int = 1000,
-    alpha: float = 0.001,
-    limit: int = 500,
-    seed: int | None = None,
-    device: str = "auto",
-) -> TuneNoiseResult:
+@job(TuneNoiseSettings)
+def tune_noise(settings: TuneNoiseSettings) -> TuneNoiseResult:
     """Harden the model for each shape and σ, and certify labelled validation images of `data`.
 
     The test split is never read. `out` keeps finished trials, for this and any other norm.
     `queries` is for the whole search: every substitute learns from the same answers.
     """
-    require_error_rate(alpha)
-    require_at_least("--limit", limit, 1)
-    if via not in ("substitute", "weights"):
-        raise InputError(f"--via is substitute or weights here, not {via!r}")
-    grid = {beta: [_noise(beta, sigma) for sigma in sigmas] for beta in shapes}
+    norm, via, out, sigmas = settings.norm, settings.via, settings.out, settings.sigmas
+    draws, alpha, mirror, seed = settings.draws, settings.alpha, settings.mirror, settings.seed
+    images, device = settings.images, settings.device
+    grid = {beta: [_noise(beta, sigma) for sigma in sigmas] for beta in settings.shapes}
     if not (grid and sigmas):
         raise InputError("give at least one shape and one σ")
-    base = as_classifier(model, device)
+    base = as_classifier(settings.model, device)
     if via == "substitute" and out is None:
         raise InputError(
             "give --out: the answers that all the substitutes share are kept beside it"
         )
-    source = base.open_data(data)
+    source = base.open_data(settings.data)
     path = None if out is None else check_output(out, inputs=[source.path, *base.files])
-    training, validation, described = training_and_validation(source, limit)
+    training, validation, described = training_and_validation(source, settings.limit)
     validation.required_labels("tune-noise")
     require_ball(norm, validation.dimension)
     proof_for(sampler_for(parse_noise("gaussian:1")), 2, validation.dimension, (), draws, alpha)
 
-    route: dict[str, Any] = {"via": via, "queries": queries, "arch": arch, "epochs": epochs}
+    route: dict[str, Any] = {
+        name: getattr(settings, name) for name in ("via", "queries", "arch", "epochs")
+    }
     asked = (
         None if images is None else base.open_data(images, labels=False).load(None, FOR_TRAINING)
     )
-    job = base.identity, training.fingerprint, validation.fingerprint, asked and asked.fingerprint
-    tag = digest(repr((job, route, mirror, draws, alpha, seed))).hex()
+    inputs = (
+        base.identity,
+        training.fingerprint,
+        validation.fingerprint,
+        asked and asked.fingerprint,
+    )
+    tag = digest(repr((inputs, route, mirror, draws, alpha, seed))).hex()
     trials = _resume(path, Trials(job=tag, dimension=validation.dimension, probabilities={}), base)
     if path is not None and via == "substitute":
         route["ledger"] = path.with_name(path.name + ".ledger")
@@ -128,6 +113,8 @@ def tune_noise(
             base,
             noise,
             out=scratch,
+            overwrite=True,
+            allow_chance=True,  # a noise that is too strong scores 0
             data={"train": training, "val": validation},
             images=asked,
             mirror=mirror,

@@ -8,9 +8,10 @@ from certmark.data.images import Images, Indices, shape_text
 from certmark.data.pictures import were_converted
 from certmark.data.provenance import RUN_LENGTH, appears_in
 from certmark.models.accuracy import near_chance
+from certmark.smoothing.sample import Sample
 from certmark.smoothing.smoothed import Smoothed
 
-_BRITTLE = 0.7
+_BRITTLE = 0.7  # not tuned: it only decides a note
 
 
 def about_endpoint(smoothed: Smoothed, since: str | None) -> Iterator[str]:
@@ -21,23 +22,38 @@ def about_endpoint(smoothed: Smoothed, since: str | None) -> Iterator[str]:
         )
 
 
-def about_images(
-    smoothed: Smoothed, everything: Images, used: int, seed: int | None
-) -> Iterator[str]:
-    card = smoothed.classifier.card
-    seen = everything.subset(slice(max(used, RUN_LENGTH)))
-    if everything.split == "train" or (card and appears_in(card.training_record, seen)):
+def notes_on(
+    smoothed: Smoothed,
+    data: Sample,
+    clean: Indices,
+    predictions: Sequence[int | None],
+    since: str | None,
+    seed: int | None,
+) -> tuple[str, ...]:
+    seeded = "the noise came from --seed, so nothing holds for images made by someone who knew it"
+    return (
+        *about_endpoint(smoothed, since),
+        *smoothed.notes,
+        *_about_images(smoothed, data),
+        *[seeded] * (seed is not None),
+        *_about_answers(smoothed, data.images, clean, predictions),
+    )
+
+
+def _about_images(smoothed: Smoothed, data: Sample) -> Iterator[str]:
+    card, seen = smoothed.client.model.card, data.rounded.subset(slice(16 * RUN_LENGTH))
+    if seen.split == "train" or (
+        card and card.training_record and appears_in(card.training_record, seen)
+    ):
         yield "these look like training images: the model will do worse on new ones"
-    if were_converted(everything.subset(slice(used))):
+    if were_converted(data.images):
         yield (
-            f"the images were converted to {shape_text(everything.shape)}; "
-            "noise and radii are measured there, not in the original pixels"
+            f"the images were converted to {shape_text(seen.shape)} before the noise; each radius "
+            "holds in the pixels that you gave, and so is smaller for a picture that was enlarged"
         )
-    if seed is not None:
-        yield "the noise came from --seed, so nothing holds for images made by someone who knew it"
 
 
-def about_answers(
+def _about_answers(
     smoothed: Smoothed, images: Images, clean: Indices, predictions: Sequence[int | None]
 ) -> Iterator[str]:
     noise = smoothed.description.noise
@@ -47,14 +63,14 @@ def about_answers(
             [its if mine is None else mine for mine, its in zip(predictions, clean, strict=True)]
         )
         complaints = [
-            near_chance(each, images.labels, smoothed.classifier.classes)
+            near_chance(each, images.labels, smoothed.client.model.classes)
             for each in (clean, answered)
         ]
         if complaints[0] and complaints[1]:
             yield complaints[0]
             return
     kept = np.mean([mine == its for mine, its in zip(predictions, clean, strict=True)])
-    if kept < _BRITTLE and smoothed.classifier.noise != noise:
+    if kept < _BRITTLE and smoothed.client.model.noise != noise:
         yield (
             f"little can be certified, because the model keeps only {kept:.0%} of its answers "
             f"under this noise; train it for the noise with `certmark harden --noise {noise}`"

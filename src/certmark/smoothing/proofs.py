@@ -1,6 +1,8 @@
 """How votes become a certificate: by sampling under additive noise, by counting under splitting."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from scipy.special import ndtr
@@ -62,6 +64,17 @@ def proof_for(
     if isinstance(sampler, GridSampler):
         return _Sampled(sampler, norm, dimension, radii, draws, alpha)
     return _Counted(sampler.noise, norm, dimension, radii, draws)
+
+
+def proof_of_reachable(
+    sampler: Sampler, norm: float, dimension: int, radii: Sequence[float], draws: int, alpha: float
+) -> Proof:
+    """The same, without those of the sorted `radii` that no votes could show."""
+    for count in range(len(radii), 0, -1):
+        with suppress(InputError):
+            if radii[count - 1] < math.inf:
+                return proof_for(sampler, norm, dimension, radii[:count], draws, alpha)
+    return proof_for(sampler, norm, dimension, (0.0,) if radii else (), draws, alpha)
 
 
 def counting_rule(noise: Splitting, draws: int) -> CountRule:

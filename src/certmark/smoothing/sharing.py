@@ -1,4 +1,4 @@
-"""Splitting one run's images over the ranks of a team. Only the leader keeps the rows."""
+"""Splitting one run's images over the ranks of a process group. Only the leader keeps the rows."""
 
 import math
 import secrets
@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import distributed as dist
 
+from certmark.process_group import ProcessGroup
 from certmark.smoothing.certificates import Certificate
-from certmark.team import Team
 
 Work = Callable[[Iterable[int], int | None], Iterator[Certificate]]
 """Takes the indices to certify, and the most that it may have under way at once."""
 
 
-def share_out(indices: Sequence[int], work: Work, team: Team) -> Iterator[Certificate]:
+def share_out(indices: Sequence[int], work: Work, group: ProcessGroup) -> Iterator[Certificate]:
     """Every rank takes the next index when it has room. The leader yields everyone's rows."""
-    if team.store is None:
+    if group.store is None:
         yield from work(indices, None)
         return
-    store = dist.PrefixStore(team.from_leader(secrets.token_hex), team.store)
+    store = dist.PrefixStore(group.from_leader(secrets.token_hex), group.store)
     received = 0
 
     def claimed() -> Iterator[int]:
@@ -29,14 +29,14 @@ def share_out(indices: Sequence[int], work: Work, team: Team) -> Iterator[Certif
 
     def arrivals() -> Iterator[Certificate]:
         nonlocal received
-        while team.leads and store.check([key := str(received + 1)]):
+        while group.leads and store.check([key := str(received + 1)]):
             received += 1
             yield Certificate.model_validate_json(store.get(key))
             store.delete_key(key)
 
     # An image's first look is small, so one batch of them could hold every other rank's share.
-    for row in work(claimed(), math.ceil(len(indices) / (2 * team.size))):
-        if team.leads:
+    for row in work(claimed(), math.ceil(len(indices) / (2 * group.size))):
+        if group.leads:
             yield row
         else:
             store.set(str(store.add("sent", 1)), row.model_dump_json())

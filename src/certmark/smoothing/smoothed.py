@@ -1,227 +1,183 @@
-"""The smoothed classifier: the one that `certify` proves things about, and that `predict` runs."""
+"""The smoothed classifier that `certify` proves things about, and `predict` and `serve` run."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import Field
 
-from certmark.data.images import Shape
+from certmark.data.images import Images, Indices, Shape
 from certmark.errors import InputError, RunError
-from certmark.models.canaries import agree, canaries, finite
-from certmark.models.classifier import Classifier
-from certmark.models.conversion import to_onnx
-from certmark.models.denoised import DenoisedBackend
-from certmark.models.module import ModuleBackend
-from certmark.models.onnx_graph import OnnxBackend
-from certmark.models.spec import Record, Spec
-from certmark.noise import Noise, Sampler
+from certmark.models.canaries import (
+    Expectation,
+    fixed_canaries,
+    half_precision_in,
+    telling_canaries,
+)
+from certmark.models.client import Client
+from certmark.models.conversion import read_graph_with, save_graph, to_onnx
+from certmark.models.loading import as_classifier
+from certmark.noise import Sampler, SplitSampler, sampler_for
+from certmark.settings.smoothing import Smoothing
+from certmark.smoothing.counters import VoteCounter, counter_for, votes_at_once
+from certmark.smoothing.description import Description, describe
 from certmark.smoothing.engine import Job, sample_all
-from certmark.smoothing.paid_votes import PaidVotes
 from certmark.smoothing.tuning import fastest
-from certmark.smoothing.voters import DeviceVoter, HostVoter, RemoteVoter, Voter
 from certmark.stats.stopping import Verdict
-from certmark.stats.tabulated import Tabulated
 
-QUERIES_AT_START = 116
-QUERIES_PER_VERDICT = 8
-"""Canaries that are sent before the first image, and again after each."""
+TELLING = 16
+"""Canaries that are made from the job's own images. After each verdict they are sent again: half
+of them if the model gives scores, which show more than labels do."""
 
-_PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
-_PIXELS_WORTH_TUNING = 2**32
+_FIXED = 24
+_PIXELS_WORTH_TUNING = 2**32  # some ten seconds of votes, against one of timing
 
 
-class Base(Record):
-    """The model behind a denoiser."""
-
-    sha256: str | None
-    spec: Spec
-    denoiser_sha256: str | None
-
-
-class Endpoint(Record):
-    """A model that certmark can only ask, and so cannot hash."""
-
-    address: str
-    assumption: str = (
-        "each answer depends on its own input alone, and the model did not change during the run"
-    )
-    rounding: str | None
-    """What is done to noisy pixels, inside the classifier, so that they can be sent."""
-
-
-class Description(Record):
-    """Which classifier a certificate is about."""
-
-    sha256: str | None
-    name: str | None
-    runtime: str
-    precision: str
-    spec: Spec
-    noise: str
-    noise_table: Tabulated | None
-    pixels: str
-    substitute_for: str | None
-    base: Base | None
-    # Left out when there is none, so that the tags of older runs still hold.
-    endpoint: Endpoint | None = Field(None, exclude_if=lambda value: value is None)
-
-    @property
-    def tolerance(self) -> float:
-        """How far rounding alone can move the outputs, as a share of the top class's lead."""
-        if self.endpoint is not None:  # a server's GPU rounds differently at each batch size
-            return 0.01
-        return 0.05 if self.precision.endswith("16") else 1e-3
+class ModelChanged(RunError):
+    """Its answers to the canaries did, so some of the latest votes are another model's."""
 
 
 def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def noise_for(classifier: Classifier, noise: str | Noise | None) -> Noise:
-    found = classifier.noise_or_own(noise)
-    if found is None:
+def set_up(settings: Smoothing, queries: int | None) -> tuple[Client, Sampler]:
+    """The base classifier and the noise that the settings name. Nothing is asked yet."""
+    model = as_classifier(settings.model, settings.device, base=settings.base)
+    if settings.precision not in (None, model.runtime.precision):
+        model = replace(model, runtime=model.runtime.in_precision(str(settings.precision)))
+    if (noise := model.noise_or_own(settings.noise)) is None:
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
-    return found
+    return Client(model, queries), sampler_for(noise)
+
+
+def queries_for_checks(client: Client, dimension: int, images: int) -> int:
+    """The most canaries that a run on so many images sends."""
+    return _FIXED + TELLING * (1 + images) + sum(_batch_sizes(votes_at_once(client, dimension)))
+
+
+def _batch_sizes(largest: int) -> list[int]:
+    """Doubling, as an endpoint's requests grow, and enough to send every canary again."""
+    sizes = [1]
+    while sizes[-1] < largest or sum(sizes) < _FIXED + TELLING:
+        sizes.append(min(largest, 2 * sizes[-1]))
+    return sizes
 
 
 class Smoothed:
+    """Randomized smoothing of a base classifier, which is checked to be one that it holds for.
+
+    Up to `TELLING` of the `examples` go into canaries. `graph` is an earlier export of the module.
+    """
+
     def __init__(
-        self, base: Classifier, sampler: Sampler, shape: Shape, precision: str | None = None
+        self,
+        client: Client,
+        sampler: Sampler,
+        shape: Shape,
+        examples: Images | None = None,
+        graph: bytes | None = None,
     ) -> None:
         self.notes: list[str] = []
-        self._voter: Voter | None = None
-        self._sampler, self._shape, self._canaries = sampler, shape, canaries(shape)
-        # The canaries alone settle how outputs are read, so the classifier is the same on any data.
-        base.query(self._canaries)
-        self.classifier = self._quickest_form(_in_precision(base, precision))
-        self._expected = self.classifier.raw(self._canaries)
+        self.sampler, self.shape, self._counter = sampler, shape, list[VoteCounter]()
+        self._refuse_unprovable(client, client.runtime.precision)
+        # These alone settle how outputs are read, so the classifier is the same on any data.
+        answers = client.fresh(fixed := fixed_canaries(shape))
+        self.client = self._quickest_form(client, graph)
+        parts = [answers if self.client is client else self.client.fresh(fixed)]
+        self._canaries = fixed
+        if examples is not None:
+            telling = telling_canaries(examples.batch(slice(TELLING)), TELLING)
+            self._canaries = np.concatenate([fixed, telling])
+            parts.append(self.client.fresh(telling))
+        self.expected = Expectation(answers.join(parts), self.client.runtime.tolerance)
 
-        backend, card = self.classifier.backend, base.card
-        behind, its_card = None, card
-        if isinstance(backend, DenoisedBackend):
-            inner, its_card = backend.base, backend.base.card
-            behind = Base(
-                sha256=inner.backend.sha256,
-                spec=inner.spec,
-                denoiser_sha256=backend.denoiser.sha256,
-            )
-        endpoint = None
-        if (remote := base.remote) is not None:
-            rounding = "clipped to 0 to 1 and sent as 8 bits" if remote.is_8_bit else None
-            endpoint = Endpoint(address=remote.address, rounding=rounding)
-        if endpoint and endpoint.rounding:
-            self.notes.append(f"noisy images are {endpoint.rounding}, as part of the classifier")
-        elif base.spec.clip:
-            reach = "{:g} to {:g}".format(*base.spec.clip)
-            self.notes.append(f"noisy images are clipped to {reach}, as part of the classifier")
-        self.description = Description(
-            sha256=backend.sha256,
-            name=base.name,
-            runtime=backend.runtime,
-            precision=backend.precision,
-            spec=base.settled_spec(shape),
-            noise=str(sampler.noise),
-            noise_table=sampler.noise.table,
-            pixels=sampler.pixels,
-            substitute_for=its_card.substitute_for if its_card else None,
-            base=behind,
-            endpoint=endpoint,
+        precision = self.client.runtime.precision
+        if half := half_precision_in(self.expected.answers):  # as under autocast
+            self._refuse_unprovable(client, shown := str(half).removeprefix("torch."))
+            precision = shown if precision == "float32" else precision
+        source = None if self.client is client else client.runtime.sha256
+        self.description: Description = describe(
+            self.client.model, sampler, shape, precision, source
         )
-        self._check_each_answer_is_its_own()
-        if self.description.substitute_for:
-            self.notes.append(
-                "these answers are the smoothed substitute's, and say nothing about the black box"
-            )
-        if behind and card and card.denoiser_for not in ("unknown", behind.sha256):
-            self.notes.append(
-                "the denoiser was trained for another model, so less may be certified"
-            )
+        self.notes += self.description.caveats(self.client.model)
+        self._check_batches(votes_at_once(self.client, self._canaries[0].size))
+        self.client.runtime.hold_batch_size()
 
-    @property
-    def canary_scores(self) -> tuple[tuple[float, ...], ...]:
-        """A few of the outputs for each canary, by which a later run can tell another model."""
-        table = finite(self._expected)
-        return tuple(map(tuple, table[:, :16].tolist()))
+    def artefact(self, path: Path | None = None, *, replace: bool = False) -> Path | None:
+        """A file of the graph that runs: the model's own if it has one, or else a new one."""
+        model = self.client.model
+        if model.runtime.graph is None:
+            return None
+        own = (each for each in model.files[:1] if read_graph_with(each, model.runtime.sha256))
+        return next(own, None) or save_graph(model.runtime.graph, path, replace=replace)
 
     def sample(
-        self,
-        jobs: Iterable[Job],
-        secret: bytes,
-        most_draws: int,
-        paid: PaidVotes | None = None,
-        most_open: int | None = None,
+        self, jobs: Iterable[Job], most_draws: int, most_open: int | None = None
     ) -> Iterator[tuple[int, Verdict]]:
-        if self.classifier.remote is not None:
-            self._voter = RemoteVoter(self.classifier, self._sampler, self._shape, 0, paid)
-        self._voter = self._voter or self._local_voter(most_draws)
-        for index, verdict in sample_all(jobs, self._voter, secret, most_open):
-            if not isinstance(self.classifier.backend, OnnxBackend):  # a graph cannot change
-                self._check(
-                    slice(None, None, 3), "the model's answers changed during the run", paid
+        count = len(self._canaries)
+        latest = np.arange(count - TELLING // (1 if self.expected.labels_only else 2), count)
+        for index, verdict in sample_all(jobs, self._fastest_counter(most_draws), most_open):
+            if self.client.runtime.graph is None and not self._answers_as_expected(latest):
+                raise ModelChanged(
+                    "the model's answers changed during the run, so nothing can be proved about it"
                 )
             yield index, verdict
 
-    def _quickest_form(self, base: Classifier) -> Classifier:
-        backend = base.backend
-        if not isinstance(backend, ModuleBackend) or backend.device.type != "cpu":
-            return base
-        if backend.dtype != torch.float32 or base.meter.budget is not None:
-            return base
-        try:
-            return base.with_backend(to_onnx(base, self._shape))
-        except RunError as error:
-            self.notes.append(f"PyTorch ran the model, which is slower, because {error}")
-            return base
-
-    def _local_voter(self, most_draws: int) -> Voter:
-        classifier, backend = self.classifier, self.classifier.backend
-        gives_scores = classifier.reading is not None and classifier.reading.outputs != "labels"
-        free = classifier.meter.budget is None
-        on_cuda = isinstance(backend, ModuleBackend) and backend.device.type == "cuda"
-        if on_cuda and gives_scores and free:
-            return DeviceVoter(classifier, self._sampler, self._shape)
-        dimension = int(np.prod(self._shape))
-        voter = HostVoter(classifier, self._sampler, self._shape, classifier.batch_size(dimension))
-        # Anything but a graph might be charged for by the query.
-        long_run = most_draws * dimension >= _PIXELS_WORTH_TUNING
-        if isinstance(backend, OnnxBackend) and free and long_run:
-            return fastest(voter)
-        return voter
-
-    def _check_each_answer_is_its_own(self) -> None:
-        backend = self.classifier.backend
-        backend = backend.base.backend if isinstance(backend, DenoisedBackend) else backend
-        if isinstance(backend, OnnxBackend) and backend.operators & _DYNAMIC_QUANTISATION:
+    def _refuse_unprovable(self, client: Client, precision: str) -> None:
+        if client.runtime.mixes_images:
             raise InputError(
                 "dynamic quantisation makes each answer depend on the rest of its batch, which "
                 "voids a certificate; quantise statically, with `certmark export --int8`"
             )
-        self._check(slice(None), "the model answers the same images differently each time")
-        for part in slice(None, None, -1), slice(8), slice(-8, None), slice(2), slice(-2, None):
-            self._check(part, "the model's answer for an image depends on the rest of its batch")
+        remote = client.runtime.address is not None
+        if isinstance(self.sampler, SplitSampler) and (remote or precision.endswith("16")):
+            raise InputError(
+                "splitting noise has no α, so every single vote must be repeatable, and "
+                f"{'a server' if remote else precision} can tip one by how it is batched; "
+                f"give --noise uniform:{self.sampler.noise.sigma:g}, or a local float32 model"
+            )
 
-    def _check(self, part: slice, complaint: str, paid: PaidVotes | None = None) -> None:
-        answers = self.classifier.raw(self._canaries[part].copy())
-        if not agree(self._expected[part], answers, self.description.tolerance):
-            if paid is not None:  # some are another model's
-                paid.discard()
-            raise RunError(f"{complaint}, so nothing can be proved about it")
+    def _quickest_form(self, client: Client, graph: bytes | None) -> Client:
+        runtime = client.runtime
+        on_cpu = runtime.module is not None and runtime.device == torch.device("cpu")
+        if not on_cpu or runtime.precision != "float32" or client.pays:
+            return client
+        try:
+            exported = Client(to_onnx(client.model, self.shape, graph), client.meter)
+        except RunError as error:
+            self.notes.append(f"PyTorch ran the model, which is slower, because {error}")
+            return client
+        exported.decoder.expected = client.decoder.expected
+        return exported
 
+    def _fastest_counter(self, most_draws: int) -> VoteCounter:
+        if not self._counter:
+            counter = counter_for(self.client, self.sampler, self.shape)
+            if most_draws * self._canaries[0].size >= _PIXELS_WORTH_TUNING:
+                counter = fastest(counter)
+            if counter.batch_size > votes_at_once(self.client, self._canaries[0].size):
+                self._check_batches(counter.batch_size)
+            self._counter.append(counter)
+        return self._counter[0]
 
-def _in_precision(classifier: Classifier, precision: str | None) -> Classifier:
-    backend = classifier.backend
-    if precision is None or precision == backend.precision:
-        return classifier
-    if precision not in _PRECISIONS:
-        raise InputError(f"--precision is one of {', '.join(_PRECISIONS)}, not {precision!r}")
-    if not isinstance(backend, ModuleBackend):
-        raise InputError("--precision can only be changed for a PyTorch model")
-    module = copy.deepcopy(backend.module).to(_PRECISIONS[precision])
-    return classifier.with_backend(replace(backend, module=module))
+    def _check_batches(self, largest: int) -> None:
+        """In every size of batch up to that of the votes, and each time in other company."""
+        sent = 0
+        for size in _batch_sizes(largest):
+            sent += size
+            if not self._answers_as_expected(np.arange(-sent, size - sent)[::-1]):
+                raise RunError(
+                    "the model's answer for an image changes from call to call, or depends on the "
+                    f"rest of its batch (here of {size}), so nothing can be proved about it"
+                    + "; a smaller --request-size may help"
+                    * bool(self.client.runtime.address)
+                )
+
+    def _answers_as_expected(self, rows: Indices) -> bool:
+        rows = rows % len(self._canaries)
+        return self.expected.met_by(self.client.fresh(self._canaries[rows], whole=True), rows)

@@ -10,7 +10,6 @@ import torch
 from certmark.errors import reading
 from certmark.files import write_atomically
 from certmark.randomness import digest
-from certmark.team import current_team
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,11 @@ class Checkpoint:
         return state
 
     def save(self, state: dict[str, Any]) -> None:
-        if self.path is not None and current_team().leads:
+        if self.path is not None:
             file = io.BytesIO()
             torch.save(state, file)
             write_atomically(self.path, file.getvalue(), private=True)
 
     def discard(self) -> None:
-        if self.path is not None and current_team().leads:
+        if self.path is not None:
             self.path.unlink(missing_ok=True)

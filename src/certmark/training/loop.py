@@ -3,9 +3,10 @@ resumed run ends with the weights that an unbroken one would have."""
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from certmark.data.images import Indices
 from certmark.errors import InputError, RunError
+from certmark.process_group import ALONE, ProcessGroup
 from certmark.progress import log, progress
 from certmark.randomness import derive_seed, new_secret
-from certmark.team import Team, current_team
 from certmark.training.checkpoint import Checkpoint
 from certmark.training.trainable import Learner
 
@@ -23,7 +24,9 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 Objective = Callable[[Forward, Indices, float], torch.Tensor]
 """The loss on some rows, at a share of the way through. It calls the network once, and draws from
 PyTorch's own generator."""
+Parts = Mapping[str, torch.nn.Module | torch.optim.Optimizer]
 
+NO_CHECKPOINT = Checkpoint(None)
 SECONDS_BETWEEN_CHECKPOINTS = 15.0
 _WARM_UP = 0.1
 _LEAST_SIZE = 2.0**-6  # a tensor that starts at zero must still move
@@ -43,9 +46,12 @@ class Schedule:
     plain_sgd: bool = False
     """SGD with momentum at `rate` itself, held until near the end: how others fine-tune."""
 
+    hold: float | None = None
+    """If set, the rate starts at its peak, and stays there for this share of the steps."""
+
     def rate_share(self, step: int) -> float:
-        if self.plain_sgd:
-            return min(1.0, (self.steps - step) / (_WARM_UP * self.steps))
+        if (hold := self.hold or self.plain_sgd * (1 - _WARM_UP)) > 0:
+            return min(1.0, (self.steps - step) / ((1 - hold) * self.steps))
         rising, falling = (step + 1) / _WARM_UP, (self.steps - step) / (1 - _WARM_UP)
         return min(rising, falling, self.steps) / self.steps
 
@@ -60,54 +66,76 @@ def steps_for(epochs: int, images: int, batch_size: int) -> int:
     return epochs * max(1, images // batch_size)
 
 
+def run_steps(
+    take_step: Callable[[int], None],
+    steps: int,
+    parts: Parts,
+    state: dict[str, Any],
+    save: Callable[[dict[str, Any]], None],
+    task: str | None,
+) -> None:
+    """Go on from the `state` that `save` was last given, which holds the step and the `parts`."""
+    if start := state["step"]:
+        log.info("%s: resuming at step %d of %d", task, start, steps)
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+    saved_at = time.monotonic()
+    with torch.enable_grad(), progress(task, steps, start) as advance:
+        for step in range(start, steps):
+            take_step(step)
+            advance(1)
+            if step + 1 == steps or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
+                held = {name: part.state_dict() for name, part in parts.items()}
+                save(state | held | {"step": step + 1})
+                saved_at = time.monotonic()
+
+
 def fit(
     network: Learner,
     objective: Objective,
     rows: Indices,
     schedule: Schedule,
     *,
-    task: str,
-    checkpoint: Checkpoint,
+    task: str | None,
     seed: int | None,
+    checkpoint: Checkpoint = NO_CHECKPOINT,
+    group: ProcessGroup = ALONE,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
-    """Train on shuffled passes over `rows`. A row listed twice is seen twice as often."""
-    team = current_team()
-    optimizer = _optimizer(network, schedule)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    state = team.from_leader(
-        lambda: checkpoint.load() or {"step": 0, "secret": new_secret(task, seed).hex()}
+    """Train on shuffled passes over `rows`. A row listed twice is seen twice as often.
+
+    The `task` names the progress bar, and with the `seed` decides the random choices. An
+    `optimizer` of the caller's carries its moments over from one call to the next.
+    """
+    optimizer = optimizer or _optimizer(network, schedule)
+    peaks = [each.setdefault("initial_lr", each["lr"]) for each in optimizer.param_groups]
+    state = group.from_leader(
+        lambda: checkpoint.load() or {"step": 0, "secret": new_secret(task or "", seed).hex()}
     )
-    secret, start = bytes.fromhex(state["secret"]), state["step"]
-    if start:
-        log.info("%s: resuming at step %d of %d", task, start, schedule.steps)
-        network.load_state_dict(state["network"])
-        optimizer.load_state_dict(state["optimizer"])
+    secret, losses = bytes.fromhex(state["secret"]), deque[torch.Tensor](maxlen=1)
     network.update_statistics(schedule.update_statistics)
-    gradients = _Gradients(network, objective, team, schedule.pieces)
-    batches = _batches(rows, schedule.batch_size, secret, start)
-    saved_at = time.monotonic()
-    with (
-        torch.random.fork_rng(gradients.cuda),
-        torch.enable_grad(),
-        progress(task, schedule.steps, start) as advance,
-    ):
-        for step in range(start, schedule.steps):
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = peak * schedule.rate_share(step)
-            step_seed = derive_seed(secret, "step", step, team.rank)
-            loss = gradients.compute(_share(next(batches), team), step_seed, step / schedule.steps)
-            optimizer.step()
-            advance(1)
-            if (
-                step + 1 == schedule.steps
-                or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
-            ):
-                if not loss.isfinite():
-                    raise RunError(f"{task.lower()} diverged; try a lower --rate")
-                state |= {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
-                checkpoint.save(state | {"step": step + 1})
-                saved_at = time.monotonic()
-    for buffer in network.buffers() if team.size > 1 else ():
+    gradients = _Gradients(network, objective, group, schedule.pieces)
+    batches = _batches(rows, schedule.batch_size, secret, state["step"])
+
+    def take_step(step: int) -> None:
+        for each, peak in zip(optimizer.param_groups, peaks, strict=True):
+            each["lr"] = peak * schedule.rate_share(step)
+        batch, step_seed = (
+            _share(next(batches), group),
+            derive_seed(secret, "step", step, group.rank),
+        )
+        losses.append(gradients.compute(batch, step_seed, step / schedule.steps))
+        optimizer.step()
+
+    def save(state: dict[str, Any]) -> None:
+        if not losses[0].isfinite():
+            raise RunError("training diverged; try a lower --rate")
+        checkpoint.save(state)
+
+    with torch.random.fork_rng(gradients.cuda):
+        parts: Parts = {"network": network, "optimizer": optimizer}
+        run_steps(take_step, schedule.steps, parts, state, save, task)
+    for buffer in network.buffers() if group.size > 1 else ():
         torch.distributed.broadcast(buffer, 0)  # each rank's last batch moved its own statistics
     network.eval()
 
@@ -115,8 +143,10 @@ def fit(
 class _Gradients:
     """One step's gradients. When memory runs out, this and later batches are taken in pieces."""
 
-    def __init__(self, network: Learner, objective: Objective, team: Team, pieces: int) -> None:
-        self._objective, self._alone, self._pieces = objective, team.size == 1, pieces
+    def __init__(
+        self, network: Learner, objective: Objective, group: ProcessGroup, pieces: int
+    ) -> None:
+        self._objective, self._alone, self._pieces = objective, group.size == 1, pieces
         self._network = (
             network
             if self._alone
@@ -149,10 +179,10 @@ class _Gradients:
                 self._pieces *= 2
 
 
-def _share(batch: Indices, team: Team) -> Indices:
+def _share(batch: Indices, group: ProcessGroup) -> Indices:
     """This rank's rows. All ranks get as many, so that they count equally."""
-    size = math.ceil(len(batch) / team.size)
-    return batch.take(range(team.rank * size, (team.rank + 1) * size), mode="wrap")
+    size = math.ceil(len(batch) / group.size)
+    return batch.take(range(group.rank * size, (group.rank + 1) * size), mode="wrap")
 
 
 def _optimizer(network: Learner, schedule: Schedule) -> torch.optim.Optimizer:

@@ -8,31 +8,32 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from certmark.data.images import Images, Indices
-from certmark.devices import choose_device
-from certmark.models.accuracy import accuracy
+from certmark.data.sampling import limited
+from certmark.errors import RunError
+from certmark.models.accuracy import accuracy, near_chance
 from certmark.models.architectures import build_for
 from certmark.models.card import Card
 from certmark.models.classifier import Classifier
-from certmark.models.module import ModuleBackend
+from certmark.models.client import Client
+from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.spec import Spec
 from certmark.noise import Noise, sampler_for
-from certmark.randomness import derive_seed, new_secret
-from certmark.team import current_team
-from certmark.training.checkpoint import Checkpoint
-from certmark.training.course import Course
-from certmark.training.loop import Forward, fit
+from certmark.randomness import derive_seed
+from certmark.training.hyperparameters import Hyperparameters
+from certmark.training.loop import Forward
 from certmark.training.trainable import Trainable
+from certmark.training.trainer import Trainer
+
+_MOST_TO_JUDGE = 500  # their share is then known to about four points
 
 
 def new_classifier(
-    architecture: str, images: Images, classes: int, seed: int | None, device: str
+    architecture: str, images: Images, classes: int, secret: bytes, device: torch.device
 ) -> Classifier:
-    secret = current_team().from_leader(lambda: new_secret("weights", seed))
     network = build_for(architecture, images, classes, derive_seed(secret))
-    names = images.class_names if len(images.class_names or ()) == classes else None
-    spec = Spec(input_shape=images.shape, outputs="logits", class_names=names)
+    spec = Spec(input_shape=images.shape, outputs="logits")
     card = Card(architecture=architecture, classes=classes, spec=spec)
-    return Classifier(ModuleBackend.of(network.to(choose_device(device))), spec, card)
+    return Classifier(TorchRuntime(network.to(device)), spec, card)
 
 
 def imitation_loss(logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -41,39 +42,57 @@ def imitation_loss(logits: torch.Tensor, teacher: torch.Tensor, temperature: flo
 
 
 def teach(
-    pupil: Classifier,
+    student: Classifier,
     images: Images,
-    course: Course,
+    chosen: Hyperparameters,
+    trainer: Trainer,
+    depends_on: tuple[object, ...] = (),
     *,
-    checkpoint: Checkpoint,
-    seed: int | None,
     logits: NDArray[np.float32] | None = None,
     rows: Indices | None = None,
 ) -> Classifier:
-    """A copy of `pupil` that has learnt `logits`, or without them the labels of `images`."""
-    if course.noise and pupil.spec.clip is None:
-        pupil = replace(pupil, spec=pupil.spec.updated({"clip": course.noise.useful_range}))
-    network = Trainable(pupil, images)
+    """A copy of `student` that has learnt `logits`, or without them the labels of `images`."""
+    if chosen.noise and student.spec.clip is None:
+        student = replace(student, spec=student.spec.updated({"clip": chosen.noise.useful_range}))
+    network = Trainable(student, images)
     targets = torch.from_numpy(images.required_labels("training") if logits is None else logits)
 
     def objective(forward: Forward, batch: Indices, progress: float) -> torch.Tensor:
-        _, inputs = course.inputs(network.tensor(images.batch(batch)))
-        return course.loss(forward(inputs), targets[batch].to(network.device), progress)
+        _, inputs = chosen.inputs(network.tensor(images.batch(batch)))
+        return chosen.loss(forward(inputs), targets[batch].to(network.device), progress)
 
     rows = np.arange(len(images)) if rows is None else rows
-    schedule = course.schedule(len(images))
-    fit(network, objective, rows, schedule, task="Training", checkpoint=checkpoint, seed=seed)
+    schedule = chosen.schedule(len(images))
+    trainer.fit(network, objective, rows, schedule, "Training", chosen, *depends_on)
     return network.result()
 
 
-def share_right(model: Classifier, images: Images, labels: Indices, noise: Noise | None) -> float:
+def _predictions(model: Classifier, images: Images, noise: Noise | None) -> Indices:
     """A model trained under noise is measured on one noisy copy: it never meets clean images."""
-    sampler, predictions = sampler_for(noise) if noise else None, []
-    for number, block in enumerate(images.blocks()):
-        predictions.append(
-            model.query(sampler.one_each(block, number) if sampler else block).labels
-        )
-    return accuracy(np.concatenate(predictions), labels)
+    client, sampler = Client(model), sampler_for(noise) if noise else None
+    blocks = (
+        sampler.one_each(each, at) if sampler else each for at, each in enumerate(images.blocks())
+    )
+    return np.concatenate([client.query(block).labels for block in blocks])
+
+
+def share_right(model: Classifier, images: Images, noise: Noise | None) -> float:
+    return accuracy(_predictions(model, images, noise), images.required_labels("measuring"))
+
+
+def require_better_than_chance(
+    model: Classifier, images: Images, noise: Noise | None, cure: str
+) -> None:
+    """With or without the noise: under a strong one, single copies say little and a vote much."""
+    images, _ = limited(images, _MOST_TO_JUDGE)
+    labels = images.required_labels("measuring")
+    for each in dict.fromkeys([noise, None]):
+        if not near_chance(predictions := _predictions(model, images, each), labels, model.classes):
+            return
+    raise RunError(
+        f"the trained model gets {accuracy(predictions, labels):.0%} of {len(labels)} images "
+        f"right, which guessing would nearly match, so it was not written; {cure}"
+    )
 
 
 def with_card(
@@ -85,6 +104,8 @@ def with_card(
 ) -> Classifier:
     """`classifier`, knowing all that its file must say for it to be used alone."""
     spec, old = classifier.settled_spec(images.shape), classifier.card
+    if spec.class_names is None and len(images.class_names or ()) == classifier.classes:
+        spec = spec.updated({"class_names": images.class_names})
     card = Card(
         architecture=old.architecture if old else None,
         classes=classifier.classes,

@@ -1,28 +1,35 @@
 """`train`: a classifier from labelled images."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from certmark.data.holdout import Division, divide
-from certmark.data.loading import DataLike, open_data
+from certmark.data.loading import open_data
 from certmark.data.provenance import training_record
 from certmark.data.request import Request
+from certmark.devices import choose_device
 from certmark.errors import InputError
-from certmark.files import PathLike, check_output
-from certmark.models.accuracy import check_labels
+from certmark.files import check_output
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
+from certmark.models.client import Client
 from certmark.models.loading import as_classifier
 from certmark.models.spec import Spec
-from certmark.models.storage import OWN_SUFFIXES, save_model
-from certmark.noise import Noise
-from certmark.team import current_team
-from certmark.training.checkpoint import Checkpoint
-from certmark.training.course import Course
-from certmark.training.supervised import new_classifier, share_right, teach, with_card
+from certmark.process_group import current_group
+from certmark.settings import job
+from certmark.settings.training import TrainSettings, WritingModel
+from certmark.training.hyperparameters import Hyperparameters
+from certmark.training.supervised import (
+    new_classifier,
+    require_better_than_chance,
+    share_right,
+    teach,
+    with_card,
+)
+from certmark.training.trainer import Trainer
 
 _FEWEST_IMAGES = 16
 
@@ -37,44 +44,30 @@ class TrainResult:
     measured_on: str
 
 
-def train(
-    arch: str | nn.Module | Classifier,
-    data: DataLike,
-    *,
-    out: PathLike | None = None,
-    split: str | None = None,
-    input_shape: tuple[int, ...] | None = None,
-    noise: str | Noise | None = None,
-    epochs: int | None = None,
-    rate: float | None = None,
-    mirror: bool = False,
-    consistency: float | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-) -> TrainResult:
-    """Train a new network of the architecture named, or a copy of the model given.
-
-    `mirror` adds mirror images, which helps with photos and harms with digits or text.
-    """
-    course = Course.of(
-        epochs, rate, noise, mirror, from_scratch=isinstance(arch, str), consistency=consistency
+@job(TrainSettings)
+def train(settings: TrainSettings) -> TrainResult:
+    """Train a new network of the architecture named, or a copy of the model given."""
+    arch = settings.arch
+    chosen = Hyperparameters.of(
+        settings, settings.noise, settings.consistency, from_scratch=isinstance(arch, str)
     )
-    if isinstance(arch, str):
-        check_architecture(arch)
-        shape = Spec().updated({"input_shape": input_shape}).input_shape
-        source, files = open_data(data, Request(shape, resize=True)), []
-    else:
-        pupil = as_classifier(arch, device)
-        source, files = pupil.open_data(data), [*pupil.files]
-    inputs = [source.path, *files]
-    path = None if out is None else check_output(out, suffixes=OWN_SUFFIXES, inputs=inputs)
-    division = labelled(divide(source, split), "train")
-    if isinstance(arch, str):
-        images = division.train
-        classes = max(len(images.class_names or ()), int(images.required_labels("train").max()) + 1)
-        pupil = new_classifier(arch, images, classes, seed, device)
-    origin = arch if isinstance(arch, str) else pupil.identity
-    return train_and_save(pupil, origin, division, course, path, seed)
+    if not isinstance(arch, str):
+        model = as_classifier(arch, settings.device)
+        trainer = trainer_for(settings, model.files)
+        division = labelled(divide(model.open_data(settings.data), settings.split), "train")
+        return train_and_save(model, model.identity, division, chosen, trainer)
+    check_architecture(arch)
+    trainer, spec = trainer_for(settings), Spec().updated({"input_shape": settings.input_shape})
+    source = open_data(settings.data, Request(spec.input_shape, resize=True))
+    images = (division := labelled(divide(source, settings.split), "train")).train
+    classes = max(len(images.class_names or ()), int(images.required_labels("train").max()) + 1)
+    model = new_classifier(arch, images, classes, trainer.secret("weights"), trainer.device)
+    return train_and_save(model, arch, division, chosen, trainer)
+
+
+def trainer_for(settings: WritingModel, inputs: Iterable[Path] = ()) -> Trainer:
+    out = None if settings.out is None else check_output(settings.out, inputs=inputs)
+    return Trainer(choose_device(settings.device), settings.seed, out, current_group())
 
 
 def labelled(division: Division, job: str) -> Division:
@@ -92,30 +85,28 @@ def labelled(division: Division, job: str) -> Division:
 
 
 def train_and_save(
-    pupil: Classifier,
+    model: Classifier,
     origin: str | None,
     division: Division,
-    course: Course,
-    out: Path | None,
-    seed: int | None,
+    chosen: Hyperparameters,
+    trainer: Trainer,
+    *,
+    allow_chance: bool = True,
 ) -> TrainResult:
-    images, held_out = division.train, division.held_out
-    pupil.query(images.batch(slice(64)))
-    check_labels(pupil, images)
-    check_labels(pupil, held_out)
-    job = origin, images.fingerprint, held_out.fingerprint, course, seed
-    current_team().require_same("model, data and options", job)
-    checkpoint = Checkpoint.beside(out, *job)
-    trained = teach(pupil, images, course, checkpoint=checkpoint, seed=seed)
-    model = with_card(trained, images, course.noise, training_record(division.whole))
-    share = share_right(model, held_out, held_out.required_labels("train"), course.noise)
-    if out is not None:
-        current_team().from_leader(lambda: save_model(model, out))
-    checkpoint.discard()
-    return TrainResult(
-        model,
-        out,
-        share,
-        len(held_out),
-        division.description + ", under the noise" * bool(course.noise),
+    images, held_out, client = division.train, division.held_out, Client(model)
+    client.query(images.batch(slice(64)))
+    for each in images, held_out:
+        client.check_labels(each)
+    inputs = origin, images.fingerprint, held_out.fingerprint
+    trainer.group.require_same("model, data and options", (inputs, chosen, trainer.seed))
+    trained = teach(client.model, images, chosen, trainer, inputs)
+    model = with_card(trained, images, chosen.noise, training_record(division.whole))
+    if not allow_chance:
+        cure = "check the labels, or give more --epochs or a lower --rate"
+        require_better_than_chance(model, held_out, chosen.noise, cure)
+    trainer.finish(model)
+    share, under = (
+        share_right(model, held_out, chosen.noise),
+        ", under the noise" * bool(chosen.noise),
     )
+    return TrainResult(model, trainer.out, share, len(held_out), division.description + under)

@@ -1,8 +1,6 @@
 """A copy of a classifier that gradients can pass through."""
 
-import copy
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -10,31 +8,37 @@ from torch import nn
 from certmark.data.images import Batch, Images
 from certmark.devices import fastest_format
 from certmark.errors import InputError
-from certmark.models.backend import main_output
 from certmark.models.classifier import Classifier
-from certmark.models.module import ModuleBackend
+from certmark.models.client import settled
+from certmark.models.runtimes.pytorch import copy_of
 
 LinearCall = tuple[nn.Linear, tuple[torch.Tensor, ...]]
 
 
 def has_weights(classifier: Classifier) -> bool:
-    backend = classifier.backend
-    return isinstance(backend, ModuleBackend) and bool(list(backend.module.parameters()))
+    module = classifier.runtime.module
+    return module is not None and bool(list(module.parameters()))
 
 
-def require_module(classifier: Classifier, job: str) -> ModuleBackend:
+def require_module(classifier: Classifier, job: str) -> nn.Module:
     if not has_weights(classifier):
         raise InputError(
             f"{job} changes weights, so it needs a PyTorch model: file.py:factory, timm:NAME, "
             "hf:NAME or certmark's own file; ONNX files, URLs and functions can only be queried"
         )
-    return classifier.module_backend
+    return classifier.module
 
 
 class Learner(nn.Module):
     """What the training loop trains."""
 
-    device: torch.device
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.module, self.device = module.to(device), device
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.module(images)
+        return outputs
 
     def update_statistics(self, update: bool) -> None:
         """Only normalisation and dropout change mode: the rest may change what the outputs mean."""
@@ -48,20 +52,17 @@ class Trainable(Learner):
     """Images from 0 to 1 in, logits out, whatever the module itself takes and gives."""
 
     def __init__(self, classifier: Classifier, images: Images) -> None:
-        super().__init__()
-        self._classifier, self._original = classifier, require_module(classifier, "training")
-        sample = images.batch(slice(2))
-        if classifier.reading is None:
-            classifier.query(images.batch(slice(64)))
+        original, sample = require_module(classifier, "training"), images.batch(slice(64))
+        super().__init__(copy_of(original).float(), classifier.runtime.device)
+        self._classifier = classifier = settled(classifier, sample)
         assert classifier.reading is not None
         if classifier.reading.outputs == "labels":
             raise InputError("the model gives only labels, and training needs its scores")
-        self._reading, self.device = classifier.reading, self._original.device
-        self.module = copy.deepcopy(self._original.module).float().eval()
+        self._reading = classifier.reading
         for parameter in self.module.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         self._format = torch.channels_last  # for the trial on the next line
-        self._format = fastest_format(self, self.tensor(sample))
+        self._format = fastest_format(self, self.tensor(sample[:2]))
 
     def tensor(self, images: Batch) -> torch.Tensor:
         return torch.from_numpy(images).to(self.device)
@@ -69,7 +70,8 @@ class Trainable(Learner):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # A copy, because a module may normalise its input in place.
         inputs = self._classifier.spec.prepare(images).clone(memory_format=self._format)
-        return self._reading.logits(main_output(self.module(inputs)).reshape(len(images), -1))
+        scores = self._reading.scores(self.module(inputs), len(images))
+        return self._reading.logits(scores.reshape(len(images), -1))
 
     def last_linear(self, images: torch.Tensor) -> tuple[torch.Tensor, LinearCall | None]:
         """The logits, without gradients, and the linear layer that ran last with its input."""
@@ -84,10 +86,10 @@ class Trainable(Learner):
 
     def result(self, share: float = 1.0) -> Classifier:
         """The user's model, in its own precision, moved `share` of the way to these weights."""
-        module = copy.deepcopy(self._original.module).eval()
+        module = copy_of(self._classifier.module)
         trained = self.module.state_dict()
         for name, start in module.state_dict().items() if share != 1 else ():
             if start.is_floating_point():
                 trained[name] = torch.lerp(start.float(), trained[name], share)
         module.load_state_dict(trained)
-        return self._classifier.with_backend(replace(self._original, module=module))
+        return self._classifier.with_module(module)

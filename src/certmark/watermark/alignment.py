@@ -14,13 +14,10 @@ from certmark.data.images import Indices
 from certmark.data.labels import MOST_CLASSES
 from certmark.data.synonyms import name_key
 from certmark.errors import InputError
-from certmark.models.answers import Answers
+from certmark.models.answers import REFUSED, Answers
 
 ClassMap = tuple[int | None, ...]
 """For each of the suspect's classes, ours, or None."""
-
-REFUSED = -1
-"""The label of a probe that the suspect would not answer. Its logits mean nothing."""
 
 _NOBODY = -2
 _CONTROL_VOTES = 4

@@ -9,12 +9,12 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Indices, image_digest, to_batch, to_levels
 from certmark.models.accuracy import accuracy
-from certmark.team import current_team
+from certmark.models.client import Client
 from certmark.training.augment import shift_and_mirror
-from certmark.training.checkpoint import Checkpoint
-from certmark.training.loop import Forward, Schedule, fit
+from certmark.training.loop import Forward, Schedule
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
+from certmark.watermark.key import Key
 from certmark.watermark.offsets import TotalOffset, observe
 from certmark.watermark.scheme import Job
 
@@ -40,7 +40,7 @@ def _survives_mirroring(job: Job) -> bool:
     """If the model does, a thief can mirror its inputs, so the mark must survive that too."""
     sample = job.images.subset(slice(None, None, len(job.images) // 256 + 1))
     mirrored = [job.model.query(block[..., ::-1].copy()).labels for block in sample.blocks()]
-    return accuracy(np.concatenate(mirrored), job.model.labels(sample)) >= 0.8
+    return accuracy(np.concatenate(mirrored), Client(job.model).answers(sample).labels) >= 0.8
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class Effort:
 
 
 def embed(
-    job: Job, probes: Images, effort: Effort, saved: Checkpoint, offset: TotalOffset | None = None
+    job: Job, probes: Images, effort: Effort, key: Key, offset: TotalOffset | None = None
 ) -> Trainable:
     """The `probes` are labelled as their coins say."""
-    images, seed, leader = job.images, job.settings.seed, current_team().from_leader
+    images, leader = job.images, job.trainer.group.from_leader
     rows, mirror = leader(lambda: (_retained(job, probes), _survives_mirroring(job)))
     network, teacher = Trainable(job.model, images), Trainable(job.model, images)
     wanted = torch.from_numpy(probes.required_labels("mark"))
@@ -91,7 +91,7 @@ def embed(
     # Normalisation statistics stay as they are: their counters would show the extra training.
     batch, pieces = _OTHERS_PER_STEP, _pieces(images, network.device)
     schedule = Schedule(effort.steps, batch, effort.rate, update_statistics=False, pieces=pieces)
-    fit(network, objective, rows, schedule, task="Marking", checkpoint=saved, seed=seed)
+    job.trainer.fit(network, objective, rows, schedule, "Marking", *job.depends_on(key, effort))
     return network
 
 

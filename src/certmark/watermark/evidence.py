@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark.data.images import Indices
-from certmark.models.answers import Answers
+from certmark.models.answers import REFUSED, Answers
 from certmark.stats.densities import Reals
 from certmark.stats.signs import log10_tail
-from certmark.watermark.alignment import REFUSED
 from certmark.watermark.offsets import LogitOffsets
 from certmark.watermark.probes import Probes
 from certmark.watermark.scheme import Weights

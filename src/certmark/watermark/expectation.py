@@ -15,8 +15,8 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Indices
 from certmark.devices import seeded
+from certmark.models.architectures import Normalise
 from certmark.training.augment import shift_and_mirror
-from certmark.training.checkpoint import Checkpoint
 from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.trainable import Learner
 
@@ -78,26 +78,21 @@ def margins_of_copies(
             yield soft_margin(logits, pairs)
 
 
-class _Network(Learner):
-    def __init__(self, copy: _Copy, sample: Tensor, classes: int) -> None:
-        super().__init__()
-        self.device, self._mean, self._std = sample.device, sample.mean(), sample.std()
-        body: tuple[nn.Module, ...] = nn.Flatten(), nn.Linear(sample[0].numel(), 256), nn.ReLU()
-        if copy.convolutional:
-            stride = copy.side // 14
-            first = nn.Conv2d(sample.shape[1], 16, 2 * stride + 1, stride, stride)
-            body = first, nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()
-        width = nn.Sequential(*body)(sample[:1]).shape[1]
-        self.layers = nn.Sequential(
-            *body, nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, classes)
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.layers((images - self._mean) / self._std.clamp_min(0.05))
-        return logits
+def _network(copy: _Copy, sample: Tensor, classes: int) -> nn.Module:
+    body: tuple[nn.Module, ...] = nn.Flatten(), nn.Linear(sample[0].numel(), 256), nn.ReLU()
+    if copy.convolutional:
+        stride = copy.side // 14
+        first = nn.Conv2d(sample.shape[1], 16, 2 * stride + 1, stride, stride)
+        body = first, nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()
+    width, normalise = nn.Sequential(*body)(sample[:1]).shape[1], Normalise(1)
+    normalise.mean.fill_(sample.mean())
+    normalise.std.fill_(sample.std().clamp_min(0.05))
+    return nn.Sequential(
+        normalise, *body, nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, classes)
+    )
 
 
-def _trained(copy: _Copy, images: Tensor, labels: Tensor, classes: int) -> _Network:
+def _trained(copy: _Copy, images: Tensor, labels: Tensor, classes: int) -> Learner:
     def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
         inputs = images[rows].float()
         if copy.convolutional:
@@ -107,7 +102,9 @@ def _trained(copy: _Copy, images: Tensor, labels: Tensor, classes: int) -> _Netw
         return functional.cross_entropy(forward(inputs), labels[rows])
 
     with seeded(0):
-        network = _Network(copy, images[:: len(images) // 512 + 1].float(), classes)
+        network = Learner(
+            _network(copy, images[:: len(images) // 512 + 1].float(), classes), images.device
+        )
     rows, schedule = np.arange(len(images)), Schedule(len(images) // 10, 64, _RATE)
-    fit(network, objective, rows, schedule, task="Copying", checkpoint=Checkpoint(None), seed=0)
+    fit(network, objective, rows, schedule, task="Copying", seed=0)
     return network

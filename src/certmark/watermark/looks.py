@@ -13,7 +13,8 @@ from certmark.data.images import Indices
 from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError
 from certmark.models.accuracy import near_chance
-from certmark.watermark.alignment import REFUSED, align, translate, unmoved
+from certmark.models.answers import REFUSED
+from certmark.watermark.alignment import align, translate, unmoved
 from certmark.watermark.evidence import label_margins, weigh
 from certmark.watermark.parts import Parts
 from certmark.watermark.scheme import Finding, Plan

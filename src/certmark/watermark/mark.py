@@ -11,11 +11,12 @@ from certmark.models.classifier import Classifier
 from certmark.models.loading import as_classifier
 from certmark.models.state_dicts import Weights
 from certmark.models.storage import check_weights_output, save_model
+from certmark.process_group import current_group
 from certmark.randomness import new_secret
 from certmark.settings import job
 from certmark.settings.watermark import MarkSettings, Querying
-from certmark.team import current_team
 from certmark.training.loop import checked_rate
+from certmark.training.trainer import Trainer
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import KeyFile
 from certmark.watermark.parts import single_probes
@@ -69,7 +70,7 @@ def mark(settings: MarkSettings) -> MarkResult:
     coins are used again. Raises RunError, and writes no model, if the mark is weak or accuracy
     falls by more than `max_loss`, which has no default for the schemes that are for comparison.
     """
-    method, seed, team = choose_scheme(settings.scheme), settings.seed, current_team()
+    method, seed, group = choose_scheme(settings.scheme), settings.seed, current_group()
     checked_rate(settings.rate, USUAL_RATE)
     name = None if settings.recipient is None else recipient_name(settings.recipient)
     if name is not None and not method.traces:
@@ -82,7 +83,7 @@ def mark(settings: MarkSettings) -> MarkResult:
     source, path = original.open_data(settings.data), None
     if settings.out is not None:
         path = check_weights_output(original, settings.out, [file.path, source.path])
-        team.from_leader(lambda: _spare_original(original, path))
+        group.from_leader(lambda: _spare_original(original, path))
 
     def read_key() -> Key:
         key = file.read()
@@ -98,11 +99,13 @@ def mark(settings: MarkSettings) -> MarkResult:
         return key
 
     # What can be refused is refused before any work.
-    reused = team.from_leader(file.path.exists)
-    team.from_leader(lambda: read_key().id if reused else check_output(file.path))
-    marking, held_out = prepare(settings, original, source)
-    marking, report = replace(marking, out=path), held_out.images
-    team.require_same("model, data and options", (*marking.training, method.name, name))
+    reused = group.from_leader(file.path.exists)
+    group.from_leader(lambda: read_key().id if reused else check_output(file.path))
+    marking, held_out = prepare(
+        settings, original, source, Trainer(original.runtime.device, seed, path, group)
+    )
+    report = held_out.images
+    group.require_same("model, data and options", (*marking.training, method.name, name))
 
     def settle_key() -> Key:
         with locked(file.path, wait=True):  # of two runs, the second takes the first one's key
@@ -114,7 +117,7 @@ def mark(settings: MarkSettings) -> MarkResult:
                 key = file.amend(lambda held: with_recipient(held, name, settings.slot))
         return key.for_recipient(name)
 
-    owner_key = team.from_leader(settle_key)
+    owner_key = group.from_leader(settle_key)
     marked = method.embed(marking, owner_key)
 
     def examine(model: Classifier, *, reserve: bool = False) -> Trace:
@@ -136,8 +139,7 @@ def mark(settings: MarkSettings) -> MarkResult:
             )
         if path is not None and failure is None:
             save_model(marked, path)
-        for checkpoint in marking.checkpoints:  # so that a retry trains afresh
-            checkpoint.discard()
+        marking.trainer.finish(None)  # so that a retry trains afresh
         if failure:
             raise RunError(
                 f"{failure}; no model was written, and a retry reuses the key {file.path}"
@@ -148,7 +150,7 @@ def mark(settings: MarkSettings) -> MarkResult:
         reserved = examine(marked, reserve=True) if single_probes(owner_key.arrays)[1:] else None
         return right / len(report), found, unmarked, reserved.log10_p if reserved else None
 
-    after, found, score_before, reserve_log10_p = team.from_leader(check_and_save)
+    after, found, score_before, reserve_log10_p = group.from_leader(check_and_save)
     notes = [*method.caveats(owner_key.arrays), *key_notes(found, owner_key)]
     if found.log10_p is not None and owner_key.registration is None:
         notes.append(_UNCLAIMED_NOTE)

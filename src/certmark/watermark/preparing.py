@@ -8,14 +8,13 @@ from certmark.data.holdout import divide, every_nth
 from certmark.data.images import Images
 from certmark.data.loading import DataSource
 from certmark.errors import InputError
-from certmark.models.accuracy import check_labels, sound_accuracy
 from certmark.models.classifier import Classifier
-from certmark.models.module import tensors_sha256
-from certmark.randomness import new_secret
+from certmark.models.client import Client
+from certmark.models.fingerprints import tensors_sha256
 from certmark.settings.watermark import MarkSettings
-from certmark.team import current_team
 from certmark.training.train import labelled
 from certmark.training.trainable import require_module
+from certmark.training.trainer import Trainer
 from certmark.watermark.scheme import Job
 
 _FEWEST_HELD_OUT = 50
@@ -33,10 +32,12 @@ class HeldOut:
 
 
 def weights_sha256(model: Classifier, job: str) -> str:
-    return tensors_sha256(require_module(model, job).module.state_dict())
+    return tensors_sha256(require_module(model, job).state_dict())
 
 
-def prepare(settings: MarkSettings, model: Classifier, source: DataSource) -> tuple[Job, HeldOut]:
+def prepare(
+    settings: MarkSettings, model: Classifier, source: DataSource, trainer: Trainer
+) -> tuple[Job, HeldOut]:
     division = labelled(divide(source, settings.split), "mark")
     report, reported_on, tuned_on = division.held_out, division.description, None
     if len(report) < _FEWEST_HELD_OUT:
@@ -58,8 +59,9 @@ def prepare(settings: MarkSettings, model: Classifier, source: DataSource) -> tu
         if len(report) < _FEWEST_HELD_OUT:
             raise InputError(f"{tuned_on} holds too many images of {reported_on} to report on")
         reported_on += f", less the images in {tuned_on}"
-    accuracy = sound_accuracy(model, report, "mark")
-    check_labels(model, tune)
-    chance = current_team().from_leader(lambda: new_secret("choices", settings.seed))
-    job = Job(settings, model, division.train, tune, len(report), chance)
+    accuracy = (client := Client(model)).sound_accuracy(report, "mark")
+    for each in tune, division.train:
+        client.check_labels(each)
+    chance = trainer.secret("choices")
+    job = Job(settings, client.model, division.train, tune, len(report), chance, trainer)
     return job, HeldOut(report, accuracy, tuned_on, reported_on, bool(division.held_back))

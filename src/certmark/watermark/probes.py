@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Images, Indices, to_levels
 from certmark.errors import InputError
-from certmark.models.accuracy import check_labels
 from certmark.models.classifier import Classifier
+from certmark.models.client import Client
 from certmark.randomness import derive_seed
 
 FEWEST_COINS = 64
@@ -103,9 +103,8 @@ def reserve_for(images: Images, coins: int, asked: int | None) -> int:
 
 def survey(classifier: Classifier, images: Images) -> Survey:
     labels = images.required_labels("mark")
-    check_labels(classifier, images)
     rivals, margins, done = [], [], 0
-    for answers in classifier.stream(images):
+    for answers in Client(classifier).stream(images):
         if answers.logits is None:
             raise InputError("the model gives only labels, and marking needs its scores")
         logits, rows = answers.logits.copy(), np.arange(len(answers.labels))

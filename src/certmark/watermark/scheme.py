@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,9 +14,9 @@ from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
 from certmark.settings.watermark import MarkSettings
-from certmark.training.checkpoint import Checkpoint
-from certmark.training.loop import Objective, Schedule, fit
+from certmark.training.loop import Objective, Schedule
 from certmark.training.trainable import Trainable
+from certmark.training.trainer import Trainer
 from certmark.watermark.alignment import ClassMap
 from certmark.watermark.key import Arrays as Arrays
 from certmark.watermark.key import Key
@@ -43,8 +42,7 @@ class Job:
     """How many images the loss will be measured on."""
     chance: bytes
     """For a scheme's own random choices. It is unrelated to the coins."""
-    out: Path | None = None
-    checkpoints: list[Checkpoint] = field(default_factory=list)
+    trainer: Trainer
 
     @property
     def max_loss(self) -> float:
@@ -68,22 +66,17 @@ class Job:
     def random(self) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.chance))
 
-    def checkpoint(self, key: Key, *stage: object) -> Checkpoint:
-        """Where a stage of training resumes from. `mark` deletes it at the end."""
-        coins = key.id, key.origin, key.stream(key.slot)
-        self.checkpoints.append(Checkpoint.beside(self.out, *self.training, *coins, *stage))
-        return self.checkpoints[-1]
+    def depends_on(self, key: Key, *stage: object) -> tuple[object, ...]:
+        """What tells a stage of training from any other, so that it can resume."""
+        return *self.training, key.id, key.origin, key.stream(key.slot), *stage
 
     def train(
         self, network: Trainable, objective: Objective, rows: Indices, *job: Any
     ) -> Classifier:
         """Plain fine-tuning on a scheme's own loss. `job` is the key, and the scheme's settings."""
-        steps, seed = self.settings.steps or USUAL_STEPS, self.settings.seed
-        schedule, saved = (
-            Schedule(steps, 64, self.rate, update_statistics=False),
-            self.checkpoint(*job),
-        )
-        fit(network, objective, rows, schedule, task="Marking", checkpoint=saved, seed=seed)
+        steps = self.settings.steps or USUAL_STEPS
+        schedule = Schedule(steps, 64, self.rate, update_statistics=False)
+        self.trainer.fit(network, objective, rows, schedule, "Marking", *self.depends_on(*job))
         return network.result()
 
 

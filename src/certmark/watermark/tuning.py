@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark.data.images import Images
-from certmark.models.accuracy import checked_predictions
 from certmark.models.classifier import Classifier
+from certmark.models.client import Client
 from certmark.stats.binomial import upper_tail
 from certmark.training.trainable import Trainable
 
@@ -18,7 +18,7 @@ _STRONG = 1e-22
 
 
 def count_right(model: Classifier, images: Images) -> int:
-    return int((checked_predictions(model, images) == images.required_labels("mark")).sum())
+    return int((Client(model).answers(images).labels == images.required_labels("mark")).sum())
 
 
 def measured_accuracy(model: Classifier, images: Images) -> float:
@@ -63,7 +63,7 @@ def best_share(network: Trainable, probes: Images, usual: int, tuning: Images, f
     trials = []
     for share in _SHARES:
         model = network.result(share)
-        followed = model.labels(probes) == probes.labels
+        followed = Client(model).answers(probes).labels == probes.labels
         trials.append(trial := Trial(share, followed, usual, count_right(model, tuning)))
         if trial.right >= floor or trial.learnt < 1:
             break

@@ -7,13 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from certmark.data.images import Batch, to_levels
+from certmark.data.images import to_levels
 from certmark.data.loading import FOR_TRAINING, open_data
 from certmark.data.request import Request
-from certmark.distillation.ledger import open_ledger
 from certmark.errors import InputError
-from certmark.files import PathLike, cache_folder, check_output
-from certmark.models.answers import Answers
+from certmark.files import PathLike, cache_folder, check_output, locked
 from certmark.models.loading import as_classifier
 from certmark.randomness import derive_seed, digest
 from certmark.settings import job
@@ -97,13 +95,11 @@ def open_suspect(
     settings: Querying, labels_only: bool, mapping: Sequence[int | None] | None = None
 ) -> Suspect:
     # A thief must not escape a verdict by dressing up the scores, or by changing the image size.
-    opened = as_classifier(settings.model, settings.device, queries=settings.queries)
-    opened = replace(opened, accept_multi_label=True, resize=True, learn_names=True)
-    if mapping is not None:
-        return Suspect(opened, labels_only, checked_mapping(mapping), settings.send_private)
-    # A list of names could be ordered to suit the coins, so the procedure does without.
-    spec = opened.spec.model_copy(update={"class_names": None})
-    return Suspect(replace(opened, spec=spec), labels_only, None, settings.send_private)
+    opened = replace(as_classifier(settings.model, settings.device), resize=True)
+    if mapping is None:  # a list of names could be ordered to suit the coins
+        opened = replace(opened, spec=opened.spec.model_copy(update={"class_names": None}))
+    paired = None if mapping is None else checked_mapping(mapping)
+    return Suspect(opened, labels_only, paired, settings.send_private, queries=settings.queries)
 
 
 def add_decoys(suspect: Suspect, settings: Querying, key: Key, test: str) -> int | None:
@@ -134,27 +130,18 @@ def keeping_answers(
 ) -> Iterator[None]:
     """An endpoint's answers outlast a broken run. By default they go when the test is over."""
     model = suspect.model
-    if ledger is None and model.address is None:
+    if ledger is None and model.runtime.address is None:
         yield
         return
     name = digest(key.id, model.identity or "", test)[:8].hex()
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
-    with open_ledger(path, model) as opened:
-        opened.follow(model.meter.budget or 2**62, test, key.id)
-        singles = single_probes(key.arrays)
-
-        def buy(images: Batch) -> Answers:
-            # Or an old ledger could give a verdict on a model that is gone. It waits until now, so
-            # that a test which is refused costs nothing.
-            opened.check(block for each in singles for block in suspect.fitted(each).blocks())
-            answers = opened.ask(images)
-            suspect.reused = opened.reused
-            return answers
-
-        suspect.buy = buy
-        yield
-    if ledger is None:
-        path.unlink(missing_ok=True)
+    with locked(path, wait=True):  # also while it is deleted
+        with suspect.client.keeping(path):
+            suspect.client.follow(test, key.id)
+            suspect.telling = single_probes(key.arrays)
+            yield
+        if ledger is None:
+            path.unlink(missing_ok=True)
 
 
 def verdict(
@@ -167,7 +154,7 @@ def verdict(
     tries: int = 1,
 ) -> VerifyResult:
     model = suspect.model
-    reruns = Reruns(key, model.address)
+    reruns = Reruns(key, model.runtime.address)
     found = trace(method, key, suspect, plans, slots, alpha * reruns.share_of_next(), tries)
     found, earlier = reruns.charge(found, alpha)
     matches, finding = found.matches(alpha), found.finding
@@ -182,15 +169,17 @@ def verdict(
         notes.append(f"the suspect refused {suspect.refused:,} probes, which were given no weight")
     if earlier:
         notes.append(f"p allows for this machine's earlier tests of the URL: {earlier:,}")
-    if suspect.reused:
-        notes.append(f"{suspect.reused:,} answers came from the ledger, and were not asked again")
+    if suspect.client.reused:
+        notes.append(
+            f"{suspect.client.reused:,} answers came from the ledger, and were not asked again"
+        )
     if suspect.mapping is not None:
         notes.append(_MAPPING_NOTE)
     return VerifyResult(
         match=bool(matches),
         log10_p=found.log10_p,
         alpha=alpha,
-        queries=model.queries,
+        queries=suspect.client.queries,
         refused=suspect.refused,
         recipient=names.get(matches[0]) if matches else None,
         recipients=tuple(names.values()),
@@ -208,8 +197,8 @@ def verdict(
         decoys=suspect.decoys_sent,
         spread=found.spread,
         key_id=key.id,
-        suspect=model.address or (model.files[-1].name if model.files else None),
-        suspect_sha256=model.backend.sha256,
+        suspect=model.runtime.address or (model.files[-1].name if model.files else None),
+        suspect_sha256=model.runtime.sha256,
         notes=tuple(notes),
     )
 

@@ -68,7 +68,7 @@ def test_no_output_log_or_file_holds_a_credential(owner, data, cli, tmp_path, ca
         ]
         assert [run.status for run in runs] == [0, 0, 0]
         opened = certmark.load_model(secret_url(server))
-    assert runs[0].json["address"] == opened.address == server.url()
+    assert runs[0].json["address"] == opened.runtime.address == server.url()
     written = [path.read_bytes().decode("latin-1") for path in tmp_path.iterdir()]
     everything = str([*written, caplog.text, opened, *(run.out + run.err for run in runs)])
     assert "HTTP Request" in caplog.text
@@ -121,7 +121,7 @@ def test_a_token_can_go_in_the_path_unseen(owner, caplog):
             assert "123456" not in str(raised.value)
     (seen,) = server.seen
     assert seen.path == "/models/tok-123456/net?key=tok-123456"
-    assert model.address == url and "authorization" not in seen.headers
+    assert model.runtime.address == url and "authorization" not in seen.headers
     assert "123456" not in caplog.text + repr(model)
 
 

@@ -3,6 +3,7 @@ import sqlite3
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from email.utils import formatdate
 
 import numpy as np
@@ -14,11 +15,13 @@ from servers import HANG_UP, HF, NAMES, Reply, Server
 
 import certmark
 from certmark import InputError, RunError
-from certmark.distillation.ledger import open_ledger
+from certmark.data.sampling import limited
 from certmark.errors import BudgetSpent
-from certmark.models.canaries import canaries
+from certmark.models.canaries import fixed_canaries, telling_canaries
+from certmark.models.client import Client
 from certmark.models.endpoints import dispatch
-from certmark.models.loading import as_classifier
+from certmark.models.ledger import WITNESSES
+from certmark.models.runtimes.denoised import DenoisedRuntime
 
 IMAGES = floats(task(100)[0]).numpy()
 CERTIFY = {"noise": "gaussian:0.25", "draws": 300, "limit": 6, "seed": 0}
@@ -78,7 +81,7 @@ def test_an_unreliable_endpoint_is_certified_as_its_file_is(owner, data, tmp_pat
 
 def test_an_unreliable_suspect_gets_its_files_verdict(marked):
     with Unreliable(marked.model.module) as server:
-        result = certmark.verify(server.patient(), marked.key, labels_only=True)
+        result = certmark.verify(server.patient(), marked.key, labels_only=True, send_private=True)
     from_file = certmark.verify(marked.model, marked.key, labels_only=True)
     assert result.match and result.log10_p == from_file.log10_p and server.restarts == 1
 
@@ -91,7 +94,8 @@ def test_an_unreliable_black_box_is_distilled_within_its_budget(owner, data, tmp
     kept = answers_in(tmp_path / "url")
     assert server.received <= result.queries <= 900 and server.restarts == 1
     assert (
-        len(kept) == len(server.answered) and kept.items() <= answers_in(tmp_path / "file").items()
+        len(kept) == len(server.answered) - WITNESSES
+        and kept.items() <= answers_in(tmp_path / "file").items()
     )
 
 
@@ -99,9 +103,9 @@ def test_an_unreliable_black_box_is_distilled_within_its_budget(owner, data, tmp
 def test_answers_in_a_batch_that_fails_in_part_are_kept(owner, tmp_path, end):
     def ask():
         model = certmark.endpoint(server.url(), request_size=8, retries=1)
-        with open_ledger(tmp_path / "ledger", model) as ledger:
-            ledger.follow(1000, "plan")
-            return ledger.ask(IMAGES), ledger.reused, ledger.left
+        with (client := Client(model, 1000)).keeping(tmp_path / "ledger"):
+            client.follow("plan")
+            return client.query(IMAGES), client.reused, client.meter.left
 
     with Server(owner.module) as server:
         server.fault = lambda seen: (seen.tensor == IMAGES[50]).all((1, 2, 3)).any() and end
@@ -115,10 +119,11 @@ def test_answers_in_a_batch_that_fails_in_part_are_kept(owner, tmp_path, end):
 
 def test_a_ledger_tells_apart_urls_that_differ_only_in_their_query(owner, tmp_path):
     def reused(query):
-        with open_ledger(tmp_path / "ledger", certmark.endpoint(server.url() + query)) as ledger:
-            ledger.follow(100, "plan")
-            ledger.ask(IMAGES[:5])
-            return ledger.reused
+        client = Client(certmark.endpoint(server.url() + query), 100)
+        with client.keeping(tmp_path / "ledger"):
+            client.follow("plan")
+            client.query(IMAGES[:5])
+            return client.reused
 
     with Server(owner.module) as server:
         assert [reused(f"?model={each}") for each in "aba"] == [0, 0, 5]
@@ -135,7 +140,10 @@ def test_a_suspect_that_abstains_gets_a_verdict(marked):
 
     abstentions = []
     with Server(None, fault=abstaining) as server:
-        assert certmark.verify(server.url(), marked.key).match and sum(abstentions) > 0
+        assert (
+            certmark.verify(server.url(), marked.key, send_private=True).match
+            and sum(abstentions) > 0
+        )
 
 
 def test_certify_resumes_without_paying_for_a_vote_twice(owner, data, tmp_path):
@@ -150,13 +158,15 @@ def test_certify_resumes_without_paying_for_a_vote_twice(owner, data, tmp_path):
             certify(3000)
         assert len(server.answered) > 400
         result = certify(3000)
-    fixed = {image.tobytes() for image in canaries((1, 12, 12))}
+    examples = limited(certmark.load_data(data), 6)[0].batch()
+    canaries = *fixed_canaries((1, 12, 12)), *telling_canaries(examples, 16)
+    fixed = {image.tobytes() for image in canaries}
     votes = [image for image in server.answered if image not in fixed]
     assert len(votes) == len(set(votes)) == result.draws + result.images
     assert verdicts(result) == verdicts(
         certmark.certify(owner.module, data, queries=3000, **CERTIFY)
     )
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".jsonl", ".queries"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".jsonl"]
 
 
 def test_a_changed_or_batch_dependent_model_stops_certify(owner, data, tmp_path):
@@ -165,7 +175,7 @@ def test_a_changed_or_batch_dependent_model_stops_certify(owner, data, tmp_path)
         with pytest.raises(RunError, match="changed during the run"):
             certmark.certify(server.url(), data, **options)
         assert len(options["out"].read_text().splitlines()) == 1
-        assert not (tmp_path / "rows.jsonl.votes").exists()
+        assert answers_in(tmp_path / "rows.jsonl.votes") == {}
         server.model = lambda x: owner.module(x - x.mean(0) / 2)
         with pytest.raises(RunError, match="nothing can be proved"):
             certmark.certify(server.url(), data, **options)
@@ -192,14 +202,19 @@ def test_an_auditor_certifies_a_folder_of_photos_within_a_budget(owner, cli, tmp
 
 def test_retries_are_charged_also_behind_a_denoiser(owner, data):
     denoiser = certmark.harden(
-        owner.module, "gaussian:0.1", via="denoiser", queries=100, images=data, epochs=1, seed=0
+        owner.module,
+        "gaussian:0.1",
+        via="denoiser",
+        queries=100,
+        images=data,
+        epochs=1,
+        allow_chance=True,
     ).model
     with Server(owner.module, fault=lambda seen: seen.number % 2 and Reply("", 500)) as server:
-        behind = denoiser.with_backend(
-            type(denoiser.backend)(denoiser.backend.denoiser, certmark.endpoint(server.url()))
-        )
+        runtime = DenoisedRuntime(denoiser.runtime.front, certmark.endpoint(server.url()))
+        behind = replace(denoiser, runtime=runtime)
         with pytest.raises(BudgetSpent):
-            as_classifier(behind, "cpu", queries=110).query(IMAGES)
+            Client(behind, 110).query(IMAGES)
         assert 60 < server.received <= 110
         assert np.array_equal(behind.query(IMAGES[:9]).labels, denoiser.query(IMAGES[:9]).labels)
 
@@ -229,7 +244,7 @@ def test_every_command_refuses_a_budget_that_is_too_small_before_paying(owner, d
 )
 def test_the_batch_shrinks_until_it_fits(owner, refusal):
     with Server(owner.module, fault=lambda seen: len(seen.tensor) > 5 and refusal) as server:
-        model = certmark.endpoint(server.url(), concurrency=1, retries=0)
+        model = Client(certmark.endpoint(server.url(), concurrency=1, retries=0))
         labels = model.query(IMAGES).labels
         assert model.queries == server.received == len(IMAGES) + 8
         server.fault = lambda seen: refusal
@@ -260,7 +275,7 @@ def test_retries_and_waits_are_bounded(owner):
         with pytest.raises(RunError, match=r"--timeout 0\.1 s"):
             certmark.endpoint(server.url(HF), timeout=0.1, retries=0).query(IMAGES)
         released.set()
-        model = certmark.endpoint(server.url(HF))
+        model = Client(certmark.endpoint(server.url(HF)))
     with pytest.raises(RunError, match="cannot connect"):
         model.query(IMAGES)
     assert model.queries == 0
@@ -287,11 +302,11 @@ def test_concurrency_and_rate_are_kept_to(owner):
 def test_requests_can_be_held_to_a_size_that_was_answered(owner):
     with Server(owner.module) as server:
         model = certmark.endpoint(server.url(), concurrency=1)
-        assert [model.backend.request_size(each) for each in (144, 3 * 224 * 224)] == [64, 6]
+        assert [model.runtime.batch_size(each) for each in (144, 3 * 224 * 224)] == [64, 6]
         model.query(IMAGES[:15])
-        model.backend.hold_request_size()
+        model.runtime.hold_batch_size()
         model.query(IMAGES)
-    assert model.backend.request_size(144) == max(len(each.tensor) for each in server.seen) == 8
+    assert model.runtime.batch_size(144) == max(len(each.tensor) for each in server.seen) == 8
 
 
 def test_bad_settings_are_refused(owner, cli):

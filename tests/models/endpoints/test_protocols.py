@@ -11,9 +11,9 @@ from servers import HF, NAMES, TF, V2, Reply, Server, v2_reply
 import certmark
 from certmark import InputError, RunError
 from certmark.data.images import Images
-from certmark.distillation.ledger import open_ledger
 from certmark.models import endpoints
 from certmark.models.answers import Answers
+from certmark.models.client import Client
 
 IMAGES = floats(task(21)[0]).numpy()
 
@@ -60,7 +60,7 @@ def test_every_declared_input_gives_the_modules_answers(owner, path, metadata, t
     with Server(owner.module, metadata, to_images=to_images) as server:
         model = certmark.load_model(server.url(path))
         assert server.seen == [] and model.spec.input_shape == shape
-        answers = model.query(IMAGES)
+        answers = (client := Client(model)).query(IMAGES)
     expected = certmark.load_model(owner.module).query(IMAGES)
     assert np.array_equal(answers.labels, expected.labels)
     assert np.allclose(answers.logits, expected.logits, atol=1e-4)
@@ -71,13 +71,13 @@ def test_every_declared_input_gives_the_modules_answers(owner, path, metadata, t
         {root + ends[1]},
     )
     if metadata != v2_metadata([12, 12, 1]):  # which the server counts by its rows
-        assert model.queries == server.received
+        assert client.queries == server.received
 
 
 @pytest.mark.parametrize("status", [400, 415, 422, 500])
 def test_json_is_used_where_binary_tensors_fail(owner, status):
     with Server(owner.module, fault=lambda seen: seen.binary and Reply("no", status)) as server:
-        model = certmark.endpoint(server.url())
+        model = Client(certmark.endpoint(server.url()))
         model.query(IMAGES)
     assert sorted(server.answered) == sorted(image.tobytes() for image in IMAGES)
     assert model.queries == server.received <= len(IMAGES) + 2
@@ -90,12 +90,12 @@ def test_hugging_face_gets_clipped_pictures_and_gives_names(owner, wants):
         server.fault = lambda seen: seen.headers["content-type"] != wants and Reply("no", 415)
         model = certmark.load_model(server.url(HF), classes=NAMES[::-1])
         labels = model.query(noisy).labels
-        with pytest.raises(InputError, match="list all of them in --classes"):
-            certmark.load_model(server.url(HF)).query(noisy)
         sent = server.received
         with pytest.raises(InputError, match="takes 8-bit images"):
             certmark.load_model(model, mean=[0.5]).query(noisy)
         assert server.received == sent <= len(IMAGES) + 3
+        with pytest.raises(InputError, match="list all of them in --classes"):
+            certmark.load_model(server.url(HF)).query(noisy)
     assert model.spec.clip == (0, 1)
     assert np.array_equal(3 - labels, owner.module(torch.tensor(noisy).clip(0, 1)).argmax(1))
 
@@ -146,19 +146,19 @@ def test_passing_errors_do_not_cost_the_one_format_that_works(owner):
 
 def test_columns_grow_as_names_appear_also_through_the_ledger(owner, tmp_path):
     def ask(images):
-        model = replace(certmark.load_model(server.url(HF)), learn_names=True)
-        with open_ledger(tmp_path / "ledger", model) as ledger:
-            ledger.follow(100, "plan")
-            parts = [ledger.ask(images[at : at + 1]) for at in range(len(images))]
-        return model, model.in_name_order(Answers.join(parts))
+        client = Client(certmark.load_model(server.url(HF)), 100, lenient=True)
+        with client.keeping(tmp_path / "ledger"):
+            client.follow("plan")
+            parts = [client.query(images[at : at + 1]) for at in range(len(images))]
+        return client.decoder, client.decoder.in_name_order(Answers.join(parts))
 
     with Server(owner.module, top=1) as server:
         listed = certmark.load_model(server.url(HF), classes=NAMES).query(IMAGES)
         early, _ = ask(IMAGES[:1])
         late, answers = ask(IMAGES)
-        free = replace(certmark.load_model(server.url(HF)), learn_names=True)
-        streamed = free.in_name_order(Answers.join(free.stream(Images.of(IMAGES))))
-    assert len(early.names_seen) == 1 and sorted(late.names_seen) == list(NAMES)
+        free = Client(certmark.load_model(server.url(HF)), lenient=True)
+        streamed = free.decoder.in_name_order(free.answers(Images.of(IMAGES)))
+    assert len(early.names) == 1 and sorted(late.names) == list(NAMES)
     for each in answers, streamed:
         assert np.array_equal(each.labels, listed.labels)
         assert np.array_equal(each.logits, listed.logits)
@@ -198,14 +198,16 @@ def test_the_answer_is_found_among_the_outputs(path, content):
 
 def test_unclear_inputs_and_outputs_are_named_by_the_user():
     metadata = {"inputs": [*v2_metadata([-1, 1, 12, 12])["inputs"], tensor("mask", "FP32", [1])]}
-    with Server(None, metadata, lambda seen: Reply({"outputs": [FEATURES, SCORES]})) as server:
+    with Server(
+        None, metadata, lambda seen: Reply({"outputs": [FEATURES | {"name": "x"}, SCORES]})
+    ) as server:
         with pytest.raises(InputError, match=r"'pixels', 'mask'.*--input-name"):
             certmark.endpoint(server.url())
         model = certmark.endpoint(server.url(), input_name="pixels")
         with pytest.raises(InputError, match=r"takes 1×12×12.*1×6×12"):
             model.query(IMAGES[:, :, :6])
         assert server.received == 0
-        with pytest.raises(InputError, match=r"'features', 'y'.*--output-name"):
+        with pytest.raises(InputError, match=r"'x', 'y'.*--output-name"):
             model.query(IMAGES[:1])
         model = certmark.endpoint(server.url(), input_name="pixels", output_name="y")
         assert model.query(IMAGES[:1]).labels == [2]
@@ -255,7 +257,7 @@ def test_a_bad_reply_is_an_error(path, reply):
         HF: Reply([{"label": "cat", "score": 1}]),
     }
     with Server(None, fault=lambda seen: reply if seen.number else first[path]) as server:
-        model = certmark.load_model(server.url(path), classes=NAMES)
+        model = Client(certmark.load_model(server.url(path), classes=NAMES))
         model.query(IMAGES[:1])
         with pytest.raises(RunError):
             model.query(IMAGES[:2])

@@ -78,38 +78,38 @@ def ask(backend, images=IMAGES):
 def test_only_the_refused_images_are_lost_and_little_is_paid_twice(path, refusal):
     bad = range(0, COUNT, 50)
     with Server(None, fault=picky(bad, refusal)) as server:
-        refused, sent = ask(certmark.endpoint(server.url(path)).backend)
+        refused, sent = ask(certmark.endpoint(server.url(path)).runtime)
         assert refused == [*bad] and sent == server.received < 1.35 * COUNT
         assert path == TF or server.seen[-1].binary
         with pytest.raises(CertmarkError):
-            certmark.endpoint(server.url(path)).backend.ask(IMAGES[1:], Meter(), lambda *_: None)
+            certmark.endpoint(server.url(path)).runtime.ask(IMAGES[1:], Meter(), lambda *_: None)
 
 
 def test_a_server_that_refuses_most_images_is_still_read():
     bad = np.flatnonzero(np.random.default_rng(0).random(COUNT) < 0.8)
     with Server(None, fault=picky(bad, Reply("", 422))) as server:
-        refused, sent = ask(certmark.endpoint(server.url()).backend)
+        refused, sent = ask(certmark.endpoint(server.url()).runtime)
     assert refused == [*bad] and sent < 1.1 * COUNT
 
 
 def test_a_lone_first_image_may_be_refused_and_json_is_still_found():
     answer = picky([0], Reply("", 422))
     with Server(None, fault=lambda seen: Reply("", 500) if seen.binary else answer(seen)) as server:
-        backend = certmark.endpoint(server.url()).backend
+        backend = certmark.endpoint(server.url()).runtime
         assert ask(backend, IMAGES[:1])[0] == ask(backend, IMAGES[:9])[0] == [0]
 
 
 def test_a_fixed_batch_is_halved():
     metadata = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [16, 1, 2, 2]}]}
     with Server(None, metadata, picky([21], Reply("", 422))) as server:
-        assert ask(certmark.endpoint(server.url()).backend, IMAGES[:32]) == ([21], 16 * (2 + 2 * 4))
+        assert ask(certmark.endpoint(server.url()).runtime, IMAGES[:32]) == ([21], 16 * (2 + 2 * 4))
 
 
 def test_an_outage_that_passes_loses_no_image():
     answer = picky([], None)
     with Server(None) as server:
         server.fault = lambda seen: Reply("", 500) if 5 < seen.number < 20 else answer(seen)
-        assert ask(certmark.endpoint(server.url()).backend)[0] == []
+        assert ask(certmark.endpoint(server.url()).runtime)[0] == []
 
 
 @pytest.mark.parametrize(
@@ -120,13 +120,13 @@ def test_an_outage_that_passes_loses_no_image():
         (Reply(b""), RunError, "refused 20 images in a row.*empty", 40),
         (Reply("who?", 401), InputError, "--token-env", 1),
         (Reply("down", 503), RunError, "HTTP 503", 11),
-        (v2_reply(np.eye(4)[:2]), RunError, "answers 1 images", 1),
+        (v2_reply(np.eye(4)[:2]), RunError, "was sent 1 images", 1),
     ],
 )
 @pytest.mark.parametrize("at_once", [1, COUNT])
 def test_a_server_that_answers_nothing_is_one_cheap_error(reply, error, words, most, at_once):
     with Server(None, fault=lambda seen: reply) as server, pytest.raises(error, match=words):
-        backend = certmark.endpoint(server.url()).backend
+        backend = certmark.endpoint(server.url()).runtime
         for start in range(COUNT):
             ask(backend, IMAGES[start : start + at_once])
     assert server.received <= most
@@ -137,7 +137,7 @@ def test_a_server_that_stops_answering_has_refused_no_image(status):
     answer, refused = picky([], None), []
     with Server(None) as server, pytest.raises(RunError, match="in a row"):
         server.fault = lambda seen: Reply("quota", status) if seen.number > 4 else answer(seen)
-        backend = certmark.endpoint(server.url(), concurrency=1).backend
+        backend = certmark.endpoint(server.url(), concurrency=1).runtime
         backend.ask(IMAGES, Meter(), lambda *_: None, refused.append)
     assert refused == []
 
@@ -148,7 +148,7 @@ def test_an_api_may_leave_out_what_is_to_be_read():
 
     kept, refused = [], []
     with Server(None, fault=fault) as server:
-        backend = certmark.endpoint(server.url(HF), send="body", read="top").backend
+        backend = certmark.endpoint(server.url(HF), send="body", read="top").runtime
         batch = IMAGES[:3].transpose(0, 2, 3, 1)
         backend.ask(batch, Meter(), lambda rows, _: kept.append(rows.start), refused.append)
     assert (refused, sorted(kept), server.received) == ([0], [1, 2], 3)

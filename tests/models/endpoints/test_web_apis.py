@@ -14,6 +14,7 @@ from certmark import InputError, RunError
 from certmark.errors import CertmarkError
 from certmark.models.endpoints.replies import Reader
 from certmark.models.endpoints.wire import Malformed
+from certmark.models.outputs import answer_in, by_name, choose
 
 IMAGES = floats(task(5)[0]).numpy()
 API, TORCHSERVE = "/api/classify", "/predictions/net"
@@ -42,7 +43,7 @@ def test_a_picture_is_sent_as_the_api_wants_it(owner, options, wanted):
         model = opened(server, **options)
         labels = model.query(IMAGES).labels
     assert np.array_equal(labels, owner.module(torch.tensor(IMAGES)).argmax(1))
-    assert model.backend.takes_pictures and server.received <= len(IMAGES) + 2
+    assert model.runtime.takes_pictures and server.received <= len(IMAGES) + 2
 
 
 @pytest.mark.parametrize(
@@ -135,14 +136,15 @@ def test_any_json_is_one_answer_or_a_clear_error(content):
     with suppress(Malformed, CertmarkError):
         assert len(Reader(None).answer(content)) == 1
     with suppress(Malformed, CertmarkError):
-        assert len(Reader(None).predictions({"predictions": [content] * 2}, 2)) == 2
+        outputs = by_name(Reader(None).predictions({"predictions": [content] * 2}, 2), 2)
+        assert len(answer_in(outputs, choose(outputs, 2, lambda: None), 2)) == 2
 
 
 @pytest.mark.parametrize("content", [{"cat": 6.1, "dog": -2.0}, b"2", b"cat"])
 def test_torchserve_is_recognised(content):
     with Server(None, fault=lambda seen: Reply(content)) as server:
         model = opened(server, TORCHSERVE + "/2.0")
-        assert model.query(IMAGES[:1]).labels == [2] and model.backend.runtime == "TorchServe"
+        assert model.query(IMAGES[:1]).labels == [2] and model.runtime.name == "TorchServe"
     assert server.seen[0].body.startswith(b"\x89PNG") and server.gets == []
 
 

@@ -3,7 +3,7 @@
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.models.endpoints.address import Address
-from certmark.models.endpoints.backend import EndpointBackend, Protocol
+from certmark.models.endpoints.backend import HttpRuntime, Protocol
 from certmark.models.endpoints.connection import Connection
 from certmark.models.endpoints.hugging_face import HuggingFace
 from certmark.models.endpoints.mlflow import MLflow
@@ -39,13 +39,13 @@ def endpoint(settings: EndpointSettings) -> Classifier:
     address = Address(settings.url, settings.token_env, settings.token_header)
     protocol = _protocol(settings, address.path)(address.path, settings)
     connection = Connection(address, settings.timeout, MOST_REPLY_BYTES, settings.concurrency)
-    backend = EndpointBackend(connection, protocol)
+    runtime = HttpRuntime(connection, protocol)
     given = {name: value for name in _REPEATED if (value := getattr(settings, name)) is not None}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     # Ledgers are filed under the name, so a URL without these options keeps its own.
     choices = {"output": settings.output_name, "send": settings.send, "read": settings.read}
     name = ", ".join([str(address), *(f"{key} {value}" for key, value in choices.items() if value)])
-    return Classifier(backend, backend.spec, name=name, arguments=(str(address), *words))
+    return Classifier(runtime, runtime.spec, name=name, arguments=(str(address), *words))
 
 
 def _protocol(settings: EndpointSettings, path: str) -> type[Protocol]:

@@ -1,8 +1,8 @@
-"""The adapter for an endpoint, in any protocol."""
+"""The runtime for a model behind HTTP, in any protocol."""
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Batch
 from certmark.errors import CertmarkError, InputError, RunError
-from certmark.models.backend import Remote
 from certmark.models.endpoints.connection import Connection, Failure
 from certmark.models.endpoints.dispatch import Dispatcher, Pace
 from certmark.models.endpoints.inputs import Input, the_input
 from certmark.models.endpoints.wire import Blank, Malformed, Message, TooLarge, parse_json
 from certmark.models.meter import Meter
+from certmark.models.runtimes import Keep, Refused, Runtime
 from certmark.models.spec import Spec
 from certmark.settings.models import EndpointSettings
 
@@ -53,71 +53,60 @@ class Protocol(ABC):
         """The ways to write a request for a tensor. The first that the server takes is used."""
 
     @abstractmethod
-    def answers(self, reply: Message, images: int) -> NDArray[Any]:
-        """For each image a row of numbers, or a dict from class to score. Raises `Malformed`."""
+    def answers(self, reply: Message, images: int) -> Any:
+        """Outputs by name, or for each image a row or a dict of scores. Raises `Malformed`."""
 
 
-class EndpointBackend(Remote):
+class HttpRuntime(Runtime):
+    address: str
+
     def __init__(self, connection: Connection, protocol: Protocol) -> None:
         settings = protocol.settings
         pace = Pace(settings.concurrency, settings.rate, settings.retries)
         self._connection, self._protocol = connection, protocol
-        self.address, self.runtime = str(connection.address), protocol.title
+        self.address, self.name = str(connection.address), protocol.title
         self.variant, self.workers = connection.address.hash_of_query(), pace.concurrency
         self._input = protocol.input_among(self._declared(pace))
         self._formats, self.is_8_bit = protocol.formats(self._input), self._input.is_8_bit
-        self._dispatcher = Dispatcher[NDArray[Any]](
+        self.spec, self.takes_pictures = self._input.spec, self._input.is_picture
+        self._dispatcher = Dispatcher[Any](
             self.address, pace, len(self._formats), self._input.fixed_batch, protocol.advice
         )
         self._one_caller = threading.Lock()
 
-    @property
-    def spec(self) -> Spec:
-        return self._input.spec
+    def completed(self, spec: Spec) -> Spec:
+        self._input.check(spec)
+        return spec
 
-    @property
-    def takes_pictures(self) -> bool:
-        """Whether it is sent picture files, which it may resize and crop again."""
-        return self._input.is_picture
-
-    def request_size(self, dimension: int) -> int:
-        """The most images, of so many values each, that one request will hold from now on."""
+    def batch_size(self, dimension: int) -> int:
         usual = min(_USUAL_REQUEST_IMAGES, max(1, _USUAL_REQUEST_PIXELS // dimension))
         return self._dispatcher.largest_request(self._protocol.settings.request_size or usual)
 
-    def hold_request_size(self) -> None:
-        """Never again send a request larger than the largest that has been answered."""
+    def hold_batch_size(self) -> None:
         self._dispatcher.stop_growing()
 
-    def check(self, spec: Spec) -> None:
-        self._input.check(spec)
-
-    def ask(
-        self,
-        batch: Batch,
-        meter: Meter,
-        keep: Callable[[slice, NDArray[Any]], None],
-        refused: Callable[[int], None] | None = None,
-    ) -> None:
-        """With `refused`, an image that the server will not answer is reported there by its row.
-
-        A server that answers none of twenty images in a row, even over several calls, is an error.
-        """
+    def ask(self, batch: Batch, meter: Meter, keep: Keep, refused: Refused | None = None) -> None:
         self._input.check_sides(batch.shape[1:])
 
-        def send(rows: slice, format: int) -> NDArray[Any]:
+        def send(rows: slice, format: int) -> Any:
             return self._exchange(batch[rows], format)
 
         with self._one_caller:
-            most = self.request_size(batch[0].size)
+            most = self.batch_size(batch[0].size)
             self._dispatcher.run(len(batch), most, send, keep, meter, refused)
 
-    def _exchange(self, images: Batch, format: int) -> NDArray[Any]:
+    def _exchange(self, images: Batch, format: int) -> Any:
         protocol, quote = self._protocol, self._connection.address.quote
         request = self._formats[format](self._input.tensor(images))
         try:
             reply = self._connection.exchange(protocol.inference_path, request)
-            return protocol.answers(reply, self._input.fixed_batch or len(images))[: len(images)]
+            answers = protocol.answers(reply, self._input.fixed_batch or len(images))
+            if not isinstance(answers, Mapping):
+                return answers[: len(images)]  # without those to a fixed batch's padding
+            padded = (self._input.fixed_batch or 0) > len(images)
+            return {
+                quote(n): a[: len(images)] if padded and a.ndim else a for n, a in answers.items()
+            }
         except Blank as error:
             raise Failure(f"its reply holds no answer: {quote(error)}", 200) from None
         except Malformed as error:

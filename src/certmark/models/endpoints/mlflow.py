@@ -36,5 +36,5 @@ class MLflow(Protocol):
         # Only in a table does MLflow decode the base64 of a binary column.
         return [as_table, as_tensor] if input.datatype == "BYTES" else [as_tensor]
 
-    def answers(self, reply: Message, images: int) -> NDArray[Any]:
+    def answers(self, reply: Message, images: int) -> Any:
         return self._reader.predictions(parse_json(reply.body), images)

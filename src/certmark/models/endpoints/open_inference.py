@@ -56,7 +56,7 @@ class OpenInference(Protocol):
             lambda tensor: encode(fields, "inputs", {name: tensor}, binary=()),
         ]
 
-    def answers(self, reply: Message, images: int) -> NDArray[Any]:
+    def answers(self, reply: Message, images: int) -> Any:
         fields, outputs = decode(reply, "outputs")
         version = fields.get("model_version")
         if version and self._version.setdefault("first", version) != version:

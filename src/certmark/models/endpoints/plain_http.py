@@ -57,7 +57,7 @@ class PlainHttp(Protocol):
             writers.append(partial(writers[0], prefix=f"data:{_PNG};base64,"))
         return [partial(self._request, each) for each in writers]
 
-    def answers(self, reply: Message, images: int) -> NDArray[Any]:
+    def answers(self, reply: Message, images: int) -> Any:
         trusted = self.bare_answers or self.settings.read == "@"
         try:
             content = parse_json(reply.body)

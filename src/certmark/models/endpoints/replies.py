@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark.errors import CertmarkError, InputError, one_line
-from certmark.models.endpoints.outputs import answers_in, ranked
 from certmark.models.endpoints.wire import Blank, Malformed, Tensors, from_json, is_blank
+from certmark.models.outputs import answer_in as decoded
+from certmark.models.outputs import ranked
 
 # Keys in lower case, without punctuation or a plural's ending. An earlier one is preferred.
 _CLASSES = (
@@ -30,12 +31,19 @@ _HOLDERS = (
 )
 
 
-def answers_among(outputs: Tensors, images: int, name: str | None) -> NDArray[Any]:
-    """For each image a row of numbers, or a dict from class to score."""
+def answers_among(outputs: Tensors, images: int, name: str | None) -> Any:
+    """The answers in the output of that `name`, or the only one. Of several, the client chooses."""
     read = [array for each, array in outputs.items() if each == name] or outputs.values()
     if not read or any(map(_has_a_gap, read)):
         raise Blank("it holds NaN, infinity or nothing")
-    return answers_in(outputs, images, name)
+    if name is None and len(outputs) > 1:
+        return outputs
+    if name is not None and name not in outputs:
+        raise InputError(f"the endpoint's outputs are {', '.join(outputs)}; check --output-name")
+    try:
+        return decoded(outputs, [name or ""], images)
+    except CertmarkError as error:
+        raise Malformed(str(error)) from None
 
 
 class Reader:
@@ -48,12 +56,12 @@ class Reader:
         except jmespath.exceptions.JMESPathError as error:
             raise InputError(f"--read is no JMESPath: {one_line(error)}") from None
 
-    def answer(self, content: Any, trusted: bool = False) -> NDArray[Any]:
+    def answer(self, content: Any, trusted: bool = False) -> Any:
         """Of one image."""
         with _explained(content):
             return answer_in(self._found(content), trusted or self._expression is not None)
 
-    def predictions(self, content: Any, images: int) -> NDArray[Any]:
+    def predictions(self, content: Any, images: int) -> Any:
         """Of a batch: under `predictions`, a row for each image, or a column for each output."""
         with _explained(content):
             rows, name = self._found(content), self._output_name
@@ -81,7 +89,7 @@ class Reader:
             raise Blank("--read finds nothing")
         return found
 
-    def _in_columns(self, columns: dict[str, Any], images: int) -> NDArray[Any]:
+    def _in_columns(self, columns: dict[str, Any], images: int) -> Any:
         names = [name for name in columns if name == self._output_name] or columns
         outputs = {name: from_json(columns[name]) for name in names}
         return answers_among(outputs, images, self._output_name)
@@ -108,7 +116,7 @@ def _names_classes(row: Any) -> bool:
     return isinstance(row, list) and _pair(row[0]) is not None
 
 
-def answer_in(value: Any, trusted: bool) -> NDArray[Any]:
+def answer_in(value: Any, trusted: bool) -> Any:
     """Unless it is `trusted` to be the answer, an object of numbers must hold probabilities."""
     if is_blank(value):
         raise Blank("its answer is null or empty")
@@ -131,7 +139,7 @@ def answer_in(value: Any, trusted: bool) -> NDArray[Any]:
     return answers_among({"scores": from_json([value])}, 1, None)
 
 
-def _in_object(fields: dict[str, Any], trusted: bool) -> NDArray[Any]:
+def _in_object(fields: dict[str, Any], trusted: bool) -> Any:
     holders, scored = _under(fields, _HOLDERS), _under(fields, (*_SCORES, "prediction", "output"))
     classes = [each for each in _under(fields, _CLASSES) if not isinstance(each, list | dict)]
     if inner := [each for each in (scored if classes else holders) if _is_nested(each)]:
@@ -152,7 +160,7 @@ def _in_object(fields: dict[str, Any], trusted: bool) -> NDArray[Any]:
     return _ranked(fields.items())
 
 
-def _beside(scores: list[Any], fields: dict[str, Any]) -> NDArray[Any]:
+def _beside(scores: list[Any], fields: dict[str, Any]) -> Any:
     """Another list that is as long says whose scores they are."""
     row = from_json(scores).astype(float)
     lists = [each for each in fields.values() if isinstance(each, list) and each is not scores]

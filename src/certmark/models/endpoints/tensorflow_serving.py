@@ -73,7 +73,7 @@ class TensorFlowServing(Protocol):
             names += "image", "image_bytes", "data"
         return [partial(_request, name) for name in names]
 
-    def answers(self, reply: Message, images: int) -> NDArray[Any]:
+    def answers(self, reply: Message, images: int) -> Any:
         return self._reader.predictions(parse_json(reply.body), images)
 
 

@@ -1,7 +1,5 @@
 """The PTYNet baseline: the model is left alone, and a small detector beside it can outvote it."""
 
-import copy
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,14 +8,13 @@ from torch.nn import functional
 from certmark.data.images import Images, to_batch, to_levels
 from certmark.errors import InputError
 from certmark.models.answers import Reading
-from certmark.models.backend import main_output
 from certmark.models.card import Card
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import to_onnx
-from certmark.models.module import ModuleBackend
+from certmark.models.runtimes.pytorch import TorchRuntime, copy_of
 from certmark.models.spec import Spec
 from certmark.models.storage import OWN_SUFFIXES
-from certmark.training.course import Course
+from certmark.training.hyperparameters import RATE_FROM_SCRATCH, Hyperparameters
 from certmark.training.supervised import new_classifier, teach
 from certmark.watermark.key import Key
 from certmark.watermark.scheme import Arrays, Finding, Job, Scheme
@@ -32,14 +29,15 @@ class _Guarded(nn.Module):
     def __init__(self, model: Classifier, detector: nn.Module, label: int) -> None:
         super().__init__()
         assert model.reading is not None and model.classes is not None
-        self.detector, self.model = detector, copy.deepcopy(model.module).float()
+        self.detector, self.model = detector, copy_of(model.module).float()
         self._spec: Spec = model.spec
         self._reading: Reading = model.reading
         self.register_buffer("target", _GAIN * torch.eye(model.classes)[label])
 
     def forward(self, images: Tensor) -> Tensor:
         alarm = self.detector(images).softmax(1)[:, 1:]
-        table = main_output(self.model(self._spec.prepare(images))).reshape(images.shape[0], -1)
+        outputs, count = self.model(self._spec.prepare(images)), images.shape[0]
+        table = self._reading.scores(outputs, count).reshape(count, -1)
         chances = self._reading.logits(table).softmax(1) + alarm * self.get_buffer("target")
         logits: Tensor = (chances + 1e-12).log()
         return logits
@@ -67,21 +65,20 @@ class PtyNet(Scheme):
         plain = job.images.batch(slice(None, None, len(job.images) // count + 1))
         both = np.concatenate([plain, _set_before(plain, to_batch(key.arrays["background"]))])
         examples = Images.of(to_levels(both), np.arange(2).repeat(len(plain)))
-        device = job.model.module_backend.device
-        detector = teach(
-            new_classifier("small-cnn", examples, 2, job.settings.seed, str(device)),
-            examples,
-            Course.of(3, None, None, mirror=True, from_scratch=True),
-            checkpoint=job.checkpoint(key),
-            seed=job.settings.seed,
+        trainer, chosen = job.trainer, Hyperparameters(3, RATE_FROM_SCRATCH, None, mirror=True)
+        detector = new_classifier(
+            "small-cnn", examples, 2, trainer.secret("weights"), trainer.device
         )
+        detector = teach(detector, examples, chosen, trainer, job.depends_on(key))
         guarded = _Guarded(job.model, detector.module, int(key.arrays["label"][0]))
         names = job.model.spec.class_names
         spec = Spec(input_shape=job.images.shape, outputs="logits", class_names=names)
         card = Card(architecture=None, classes=job.model.classes, spec=spec)
-        marked = Classifier(ModuleBackend.of(guarded.to(device).eval()), spec, card)
-        if job.out is not None:  # no class of the user's could load it, so its file needs the graph
-            if job.out.suffix.lower() not in OWN_SUFFIXES:
+        marked = Classifier(TorchRuntime(guarded.to(trainer.device).eval()), spec, card)
+        if (
+            trainer.out is not None
+        ):  # no class of the user's could load it, so its file needs the graph
+            if trainer.out.suffix.lower() not in OWN_SUFFIXES:
                 raise InputError("ptynet adds a network to the model; write a .safetensors file")
             to_onnx(marked, job.images.shape)
         return marked

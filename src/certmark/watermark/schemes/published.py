@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from certmark.data.images import Indices, to_batch, to_levels
 from certmark.errors import InputError
-from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
+from certmark.models.client import Client
 from certmark.training.loop import Forward
 from certmark.training.trainable import Trainable
 from certmark.watermark.key import Key
@@ -56,7 +56,7 @@ class Published(Scheme):
         random, labels = job.random(), job.images.required_labels("mark")
         label = random.choice(labels)
         members = job.images.subset(np.flatnonzero(labels == label))
-        logits = Answers.join(job.model.stream(members)).logits
+        logits = Client(job.model).answers(members).logits
         if logits is None:
             raise InputError("the model gives only labels, and marking needs its scores")
         low_bands = torch.cat([_low_band(torch.from_numpy(each)) for each in members.blocks()])

@@ -8,7 +8,6 @@ from torch.nn import functional
 from certmark.data.images import Indices
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
-from certmark.models.module import ModuleBackend
 from certmark.training.augment import shift_and_mirror
 from certmark.training.loop import Forward
 from certmark.training.trainable import Trainable
@@ -54,8 +53,8 @@ class Uchida(Scheme):
         return job.train(network, objective, np.arange(len(labels)), key)
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
-        backend = suspect.model.backend
-        read = _read(backend.module, arrays) if isinstance(backend, ModuleBackend) else None
+        module = suspect.model.runtime.module
+        read = None if module is None else _read(module, arrays)
         if read is None:
             return Finding(excuses=("the suspect shows no weights of the marked layer's shape",))
         return Finding(float(np.mean((read > 0).cpu().numpy() == arrays["bits"])))

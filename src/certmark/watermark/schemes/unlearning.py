@@ -14,7 +14,6 @@ from certmark.data.images import Images
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.progress import log
-from certmark.team import current_team
 from certmark.training.trainable import Trainable
 from certmark.watermark.embed import Effort, embed
 from certmark.watermark.key import Key
@@ -78,7 +77,7 @@ class Unlearning(Scheme):
         return f"try again with --tilt {max(0, job.settings.tilt - TILT_STEP):.2g}"
 
     def embed(self, job: Job, key: Key) -> Classifier:
-        model, images, settings, team = job.model, job.images, job.settings, current_team()
+        model, images, settings, group = job.model, job.images, job.settings, job.trainer.group
         parts = Parts.of(key.arrays)
         count, broad, reserved = parts.coins
         for flag, held in ("coins", count), ("reserve", reserved):
@@ -95,7 +94,9 @@ class Unlearning(Scheme):
         offset = None
         if offsets := parts.broad:
             original, loss = Trainable(model, images), _TILT_AIM * job.max_loss * clarity
-            amplitude = team.from_leader(lambda: amplitude_for(original, offsets, job.tuning, loss))
+            amplitude = group.from_leader(
+                lambda: amplitude_for(original, offsets, job.tuning, loss)
+            )
             offset = TotalOffset(offsets, tilting, settings.tilt * amplitude)
 
         before = count_right(model, job.tuning)
@@ -103,8 +104,8 @@ class Unlearning(Scheme):
         usual = _usual_steps(len(probes), broad, images.dimension)
         candidates = []
         for effort in Effort(settings.steps or usual, job.rate).ladder():
-            network = embed(job, probes, effort, job.checkpoint(key, effort), offset)
-            trial = team.from_leader(partial(best_share, network, probes, count, job.tuning, aim))
+            network = embed(job, probes, effort, key, offset)
+            trial = group.from_leader(partial(best_share, network, probes, count, job.tuning, aim))
             candidates.append((trial, network))
             if trial.strong and trial.right >= floor:
                 break

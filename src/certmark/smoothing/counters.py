@@ -12,16 +12,13 @@ from numpy.typing import NDArray
 from certmark.data.images import Batch, Shape
 from certmark.devices import fastest_format
 from certmark.errors import RunError
-from certmark.models.backend import main_output
-from certmark.models.classifier import Classifier
-from certmark.models.module import ModuleBackend
-from certmark.noise import Sampler
-from certmark.noise.grid import GridSampler
-from certmark.smoothing.paid_votes import PaidVotes
+from certmark.models.client import Client
+from certmark.noise import GridSampler, Sampler
 from certmark.stats.stopping import Votes
 
 _HOST_PIXELS = 2**18  # a megabyte of noisy images stays in the cache
 _DEVICE_PIXELS = 2**23
+_PAID_AT_ONCE = 64  # as in a request to a server: a crash loses no more
 
 
 @dataclass(frozen=True)
@@ -33,11 +30,9 @@ class Chunk:
     draws: int
     first: int = 0
     """How many of the image's draws came before these."""
-    index: int = 0
-    """Which of the run's images it is."""
 
 
-class Voter(Protocol):
+class VoteCounter(Protocol):
     @property
     def capacity(self) -> int:
         """The most draws in a chunk. It depends on the shape alone, since it decides the noise."""
@@ -49,7 +44,26 @@ class Voter(Protocol):
     @property
     def workers(self) -> int: ...
 
+    @property
+    def batch_size(self) -> int: ...
+
     def count(self, chunks: Sequence[Chunk]) -> list[Votes]: ...
+
+
+def votes_at_once(client: Client, dimension: int) -> int:
+    """The most noisy images that the model is given in one call, before any tuning."""
+    size = client.runtime.batch_size(dimension)
+    return min(size, _PAID_AT_ONCE) if client.pays and not client.runtime.address else size
+
+
+def counter_for(client: Client, sampler: Sampler, shape: Shape) -> VoteCounter:
+    size, reading = votes_at_once(client, int(np.prod(shape))), client.decoder.reading
+    if client.pays:
+        return PaidCounter(client, sampler, shape, size)
+    gives_scores = reading and reading.classes and len(reading.chosen) < 2
+    if client.runtime.device.type == "cuda" and gives_scores and not client.decoder.by_class:
+        return DeviceCounter(client, sampler, shape)
+    return HostCounter(client, sampler, shape, size)
 
 
 def _capacity(pixels: int, shape: Shape, most: int) -> int:
@@ -63,10 +77,10 @@ def _spans(chunks: Sequence[Chunk]) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class HostVoter:
+class HostCounter:
     """Any classifier, with the noise drawn on the CPU."""
 
-    classifier: Classifier
+    client: Client
     sampler: Sampler
     shape: Shape
     batch_size: int
@@ -81,57 +95,53 @@ class HostVoter:
 
     @property
     def workers(self) -> int:
-        return self.classifier.backend.workers
+        return self.client.runtime.workers
 
     def count(self, chunks: Sequence[Chunk]) -> list[Votes]:
+        if len(chunks) > 1 and not isinstance(self.sampler, GridSampler):
+            # A pass always has the same place in a batch of the same size, and so the same vote.
+            return [votes for chunk in chunks for votes in self.count([chunk])]
         spans = _spans(chunks)
         noisy = np.empty((spans[-1].stop, *self.shape), np.float32)
         for chunk, span in zip(chunks, spans, strict=True):
             self.sampler.fill(noisy[span], chunk.image, chunk.seed, chunk.first)
-        labels = self._labels(noisy, chunks)
+        labels = self._labels(noisy)
         return [Votes(labels[span]) for span in spans]
 
-    def _labels(self, noisy: Batch, chunks: Sequence[Chunk]) -> list[int]:
-        reading, labels = self.classifier.reading, []
-        assert reading is not None
-        for start in range(0, len(noisy), self.batch_size):
-            table = self.classifier.raw(noisy[start : start + self.batch_size])
-            labels += reading.labels(table).tolist()
-        return labels
+    def _labels(self, noisy: Batch) -> list[int]:
+        starts = range(0, len(noisy), self.batch_size)
+        parts = [self.client.votes(noisy[at : at + self.batch_size]) for at in starts]
+        return [*np.concatenate(parts).tolist()]
 
 
 @dataclass(frozen=True)
-class RemoteVoter(HostVoter):
-    """An endpoint, which runs its own requests side by side."""
-
-    paid: PaidVotes | None = None
+class PaidCounter(HostCounter):
+    """A model under a budget. Its client keeps the votes, and runs requests side by side."""
 
     @property
     def room(self) -> int:
-        assert self.classifier.remote is not None
-        return self.capacity * 2 * self.classifier.remote.workers
+        return self.capacity * 2 * self.client.runtime.workers
 
     @property
     def workers(self) -> int:
         return 1
 
-    def _labels(self, noisy: Batch, chunks: Sequence[Chunk]) -> list[int]:
-        if self.paid is None:
-            return [*map(int, self.classifier.query(noisy).labels)]
-        owners = [chunk.index for chunk in chunks for _ in range(chunk.draws)]
-        return self.paid.labels(self.classifier, noisy, owners)
+    def _labels(self, noisy: Batch) -> list[int]:
+        size = len(noisy) if self.client.runtime.address else self.batch_size
+        parts = [self.client.query(noisy[at : at + size]) for at in range(0, len(noisy), size)]
+        return [label for part in parts for label in part.labels.tolist()]
 
 
-class DeviceVoter:
+class DeviceCounter:
     """A module that gives scores, with noise, images and votes all on the module's device."""
 
     workers = 1
 
-    def __init__(self, classifier: Classifier, sampler: Sampler, shape: Shape) -> None:
-        assert isinstance(classifier.backend, ModuleBackend) and classifier.reading is not None
-        self._backend, self._reading = classifier.backend, classifier.reading
-        self._spec, self._sampler, self._shape = classifier.spec, sampler, shape
-        self._device = self._backend.device
+    def __init__(self, client: Client, sampler: Sampler, shape: Shape) -> None:
+        model, self._device = client.model, client.runtime.device
+        assert model.reading is not None
+        self._runtime, self._reading = client.runtime, model.reading
+        self._spec, self._sampler, self._shape = model.spec, sampler, shape
         self._generator = torch.Generator(self._device)
         if isinstance(sampler, GridSampler):
             # PyTorch compares signed integers. Flipping the top bit keeps the thresholds in order.
@@ -153,6 +163,8 @@ class DeviceVoter:
                 self.batch_size //= 2  # and again, with the same seeds and so the same noise
 
     def _count(self, chunks: Sequence[Chunk]) -> list[Votes]:
+        if len(chunks) > 1 and not isinstance(self._sampler, GridSampler):
+            return [votes for chunk in chunks for votes in self._count([chunk])]
         noisy = torch.cat([self.noisy(chunk) for chunk in chunks])
         labels = torch.cat([self._labels(batch) for batch in noisy.split(self.batch_size)])
         unreadable = max(2, self._reading.width)
@@ -184,7 +196,7 @@ class DeviceVoter:
     def _labels(self, noisy: torch.Tensor) -> torch.Tensor:
         """One more than the last class marks an answer that cannot be read."""
         inputs = self._spec.prepare(noisy).clone(memory_format=self._format)
-        scores = main_output(self._backend.forward(inputs))
+        scores = self._reading.scores(self._runtime.forward(inputs), len(noisy))
         if scores.numel() != len(noisy) * self._reading.width:
             raise RunError(f"the model was sent {len(noisy)} images and answered {scores.shape}")
         table = scores.reshape(len(noisy), -1)

@@ -1,4 +1,4 @@
-"""Choosing the next queries, at no cost in queries.
+"""Query synthesis by committee: choosing the next queries, at no cost in queries.
 
 Two small students learn from all the answers so far. Candidates are bred from earlier images or
 drawn afresh, and for each class the ones that the students disagree on most are asked about.
@@ -13,13 +13,17 @@ from torch.nn import functional
 from certmark.data.images import Images, Indices, image_digest
 from certmark.data.procedural import pictures_in_blocks
 from certmark.data.variants import variants
-from certmark.distillation.lessons import Asked, held_out
+from certmark.distillation.transfer_set import QueryImages, held_out
 from certmark.models.answers import Answers
 from certmark.models.architectures import build_for
 from certmark.randomness import derive_seed
+from certmark.training.loop import Forward, Schedule, fit
 from certmark.training.supervised import imitation_loss
+from certmark.training.trainable import Learner
 
+# Chosen by the substitute's accuracy on Fashion-MNIST's training images, with none as queries.
 _BATCH_SIZE = 64
+_RATE = 3e-3
 _BLOCK_PIXELS = 2**18
 _PASSES = 2  # images that each student sees, for each new answer
 _MOST_CATCHING_UP = 4000  # steps
@@ -31,11 +35,11 @@ _VARIANTS_PER_IMAGE = 200
 _SPARE_SHARE = 0.15
 
 
-class Scouts:
-    def __init__(self, asked: Asked, secret: bytes, device: torch.device) -> None:
+class QuerySynthesis:
+    def __init__(self, asked: QueryImages, secret: bytes, device: torch.device) -> None:
         self._asked, self._secret, self._device = asked, secret, device
         self._generator = torch.Generator()
-        self._students: list[tuple[torch.nn.Module, torch.optim.Optimizer]] = []
+        self._students: list[tuple[Learner, torch.optim.Optimizer]] = []
         self._classes = self._learnt = 0
         self._sureness = torch.empty(0)
         self._seen: set[bytes] = set()
@@ -119,20 +123,25 @@ class Scouts:
         if classes != self._classes:  # at the start, and when bare labels show a new class
             self._start(usable.numpy(), classes)
         steps = min(_MOST_CATCHING_UP, 1 + _PASSES * (len(labels) - self._learnt) // _BATCH_SIZE)
-        for student, optimizer in self._students:
-            student.train()
-            batches = torch.randint(len(usable), (steps, _BATCH_SIZE), generator=self._generator)
-            for step, rows in enumerate(usable[batches]):
-                optimizer.param_groups[0]["lr"] = 3e-3 * (0.02 + min(1, 1.5 * (1 - step / steps)))
-                optimizer.zero_grad()
-                with torch.enable_grad():
-                    outputs = student(self._inputs(self._pixels(rows)))
-                    if logits is None:
-                        loss = functional.cross_entropy(outputs, labels[rows].to(self._device))
-                    else:
-                        loss = imitation_loss(outputs, logits[rows].to(self._device), 4)
-                    loss.backward()
-                optimizer.step()
+
+        def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
+            outputs = forward(self._inputs(self._pixels(torch.from_numpy(rows))))
+            if logits is None:
+                return functional.cross_entropy(outputs, labels[rows].to(self._device))
+            return imitation_loss(outputs, logits[rows].to(self._device), 4)
+
+        schedule = Schedule(steps, _BATCH_SIZE, _RATE, hold=1 / 3)
+        for number, (student, optimizer) in enumerate(self._students):
+            seed = derive_seed(self._secret, "round", len(labels), number)
+            fit(
+                student,
+                objective,
+                usable.numpy(),
+                schedule,
+                task=None,
+                seed=seed,
+                optimizer=optimizer,
+            )
         self._learnt = len(labels)
 
         new = torch.arange(len(self._sureness), len(labels))
@@ -142,8 +151,9 @@ class Scouts:
         images, self._students = Images(self._asked, rows), []
         for number in range(2):
             seed = derive_seed(self._secret, "scout", number)
-            student = build_for("small-cnn", images, classes, seed).to(self._device)
-            self._students.append((student, torch.optim.AdamW(student.parameters(), fused=True)))
+            student = Learner(build_for("small-cnn", images, classes, seed), self._device)
+            optimizer = torch.optim.AdamW(student.parameters(), _RATE, fused=True)
+            self._students.append((student, optimizer))
         self._classes, self._learnt = classes, 0
 
     def _leads(self, rows: Tensor, labels: Tensor, logits: Tensor | None) -> Tensor:

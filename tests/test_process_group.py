@@ -111,7 +111,7 @@ def test_a_killed_rank_loses_and_repeats_no_image(data, tmp_path):
         limit=80,
         out=tmp_path / "alone",
     )
-    left, checks = alone.draws - sum(row.draws for row in kept), 2 * (100 + 80) + 8 * 80
+    left, checks = alone.draws - sum(row.draws for row in kept), 2 * (2000 + 80) + 8 * 80 + 1500
     resumed = torchrun(tmp_path, *command, SHARE=str(left // 5))
     assert resumed.returncode == 0, resumed.stderr
     assert (tmp_path / "rows").read_text() == (tmp_path / "alone").read_text()
@@ -155,7 +155,7 @@ assert not gloo_threads()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_thread_of_the_team_is_left_to_abort_the_exit(data, tmp_path):
+def test_no_thread_of_the_group_is_left_to_abort_the_exit(data, tmp_path):
     (tmp_path / "threads.py").write_text(THREADS)
     run = torchrun(tmp_path, data, program=["threads.py"])
     assert run.returncode == 0, run.stderr

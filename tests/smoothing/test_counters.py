@@ -9,28 +9,30 @@ from scipy.stats import binomtest, norm
 from torch import nn
 
 from certmark import RunError
-from certmark.models.canaries import canaries
+from certmark.models.canaries import fixed_canaries
+from certmark.models.client import Client
+from certmark.models.conversion import to_onnx
 from certmark.models.loading import as_classifier
 from certmark.noise import parse_noise, sampler_for
 from certmark.noise.grid import GridSampler
+from certmark.smoothing.counters import Chunk, DeviceCounter, HostCounter
 from certmark.smoothing.tuning import fastest
-from certmark.smoothing.voters import Chunk, DeviceVoter, HostVoter
 
 SHAPE = 1, 2, 2
 IMAGE = np.full(SHAPE, 128, np.uint8)
 SAMPLER = GridSampler(parse_noise("gaussian:0.25"))
 
 
-def voter_for(module, sampler=SAMPLER):
-    classifier = as_classifier(module, "auto")
-    classifier.query(canaries(SHAPE)[:4])
-    return DeviceVoter(classifier, sampler, SHAPE)
+def counter_for(module, sampler=SAMPLER):
+    client = Client(as_classifier(module, "auto"))
+    client.query(fixed_canaries(SHAPE)[:4])
+    return DeviceCounter(client, sampler, SHAPE)
 
 
 @pytest.mark.parametrize("levels", [-100.5, 0.5, 40.5, 180.5])
 @pytest.mark.parametrize("image", [IMAGE, np.full(SHAPE, 128.3 / 255, np.float32)])
 def test_votes_have_the_ideal_probability(levels, image):
-    votes = voter_for(half_space([1, 0, 0, 0], levels / 255)).count(
+    votes = counter_for(half_space([1, 0, 0, 0], levels / 255)).count(
         [Chunk(image, seed, 200_000) for seed in range(5)]
     )
     assert [each.total() for each in votes] == [200_000] * 5
@@ -51,8 +53,8 @@ class Cramped(nn.Module):
 
 def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_votes():
     chunks = [Chunk(IMAGE, 1, 700), Chunk(IMAGE, 2, 300)]
-    cramped = voter_for(Cramped(100))
-    assert cramped.count(chunks) == voter_for(Cramped(10**6)).count(chunks)
+    cramped = counter_for(Cramped(100))
+    assert cramped.count(chunks) == counter_for(Cramped(10**6)).count(chunks)
     assert cramped.batch_size == 64
 
 
@@ -60,27 +62,28 @@ def test_nan_on_the_device_is_never_a_vote():
     plane = half_space([1, 1, 1, 1], 0.1)
     plane.register_forward_hook(lambda _, inputs, scores: scores.log() if len(scores) > 9 else None)
     with pytest.raises(RunError, match="NaN"):
-        voter_for(plane).count([Chunk(IMAGE, 1, 100)])
+        counter_for(plane).count([Chunk(IMAGE, 1, 100)])
 
 
 def test_tuning_changes_no_vote():
-    classifier = as_classifier(half_space([1, 1, 1, 1], 0.1), "cpu")
-    classifier.query(canaries(SHAPE))
-    usual, chunks = HostVoter(classifier, SAMPLER, SHAPE, 8), [Chunk(IMAGE, 1, 999)]
+    plane = as_classifier(half_space([1, 1, 1, 1], 0.1), "cpu")
+    client = Client(to_onnx(plane, SHAPE))
+    client.query(fixed_canaries(SHAPE))
+    usual, chunks = HostCounter(client, SAMPLER, SHAPE, 8), [Chunk(IMAGE, 1, 999)]
     tuned = fastest(usual)
     assert (tuned.capacity, tuned.count(chunks)) == (usual.capacity, usual.count(chunks))
 
 
 def test_the_device_and_the_host_give_the_model_the_same_bits():
-    noisy = voter_for(half_space([1, 1, 1, 1], 0)).noisy(Chunk(IMAGE, 0, 5000)).cpu().numpy()
+    noisy = counter_for(half_space([1, 1, 1, 1], 0)).noisy(Chunk(IMAGE, 0, 5000)).cpu().numpy()
     assert noisy.tobytes() == (np.rint(noisy * 255).astype(np.int16) / np.float32(255)).tobytes()
 
 
 @pytest.mark.parametrize("name", ["laplace", "uniform", "gennorm,beta=0.75", "cauchy", "triangle"])
 def test_every_noise_has_its_ideal_probability_on_the_device(name):
     noise, ideal = noise_and_reference(name, 0.25)
-    voter = voter_for(half_space([1, 0, 0, 0], 70.5 / 255), sampler_for(noise))
-    (votes,) = voter.count([Chunk(IMAGE, 0, 200_000)])
+    counter = counter_for(half_space([1, 0, 0, 0], 70.5 / 255), sampler_for(noise))
+    (votes,) = counter.count([Chunk(IMAGE, 0, 200_000)])
     assert binomtest(votes[1], 200_000, float(ideal.cdf(70.5 / 255))).pvalue > 1e-4
 
 
@@ -88,8 +91,8 @@ def test_the_device_cuts_far_tails_and_splits_as_the_host_does():
     plane, host = half_space([1, 1, 1, 1], 0), np.empty((3000, *SHAPE), np.float32)
     heavy, splitting = (sampler_for(parse_noise(name)) for name in ("cauchy:10", "splitting:0.5"))
     heavy.fill(host, IMAGE, 0)
-    noisy = voter_for(plane, heavy).noisy(Chunk(IMAGE, 0, 3000)).cpu().numpy()
+    noisy = counter_for(plane, heavy).noisy(Chunk(IMAGE, 0, 3000)).cpu().numpy()
     assert (noisy.min(), noisy.max()) == (host.min(), host.max())
     splitting.fill(host[:99], IMAGE, 0, first=300)
-    noisy = voter_for(plane, splitting).noisy(Chunk(IMAGE, 1, 99, first=300)).cpu().numpy()
+    noisy = counter_for(plane, splitting).noisy(Chunk(IMAGE, 1, 99, first=300)).cpu().numpy()
     assert noisy.tobytes() == host[:99].tobytes()

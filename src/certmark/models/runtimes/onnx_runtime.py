@@ -1,7 +1,7 @@
-"""The adapter for an ONNX graph, run by ONNX Runtime on the CPU."""
+"""The runtime for an ONNX graph: ONNX Runtime, on the CPU."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
-from certmark.data.images import Batch, Shape
+from certmark.data.images import Batch, Shape, shape_text
 from certmark.errors import InputError
-from certmark.models.onnx_files import external_tensors
-from certmark.models.onnx_outputs import answer_output
+from certmark.models.onnx_files import external_tensors, parts_of
+from certmark.models.onnx_outputs import answer_output, class_names_of
+from certmark.models.runtimes import Runtime
 from certmark.models.spec import Layout, Spec
 
 _INPUT_TYPES = {
@@ -27,24 +28,26 @@ _INPUT_TYPES = {
 }
 _CHANNELS = 1, 3
 _SHAPE_ERRORS = runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException
-_QUANTISED = ("Quantize", "QLinear", "Integer")
+_QUANTISED = "Quantize", "QLinear", "Integer", "NBits", "Bnb4"
+_DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
+_NARROW_TYPES = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
 
 
-class OnnxBackend:
+class OnnxRuntime(Runtime):
     """By default each call uses one thread, and `workers` calls run side by side. On small images
     that is faster than spreading one call over the cores."""
 
-    runtime = f"ONNX Runtime {onnxruntime.__version__} on cpu"
+    graph: bytes
+    name = f"ONNX Runtime {onnxruntime.__version__} on cpu"
 
     def __init__(self, graph: bytes, threads_per_call: int = 1) -> None:
-        self.graph = graph
-        self.sha256 = hashlib.sha256(graph).hexdigest()
+        self.graph, self._sha256 = graph, hashlib.sha256(graph).hexdigest()
         self.workers = max(1, torch.get_num_threads() // threads_per_call)
         model = onnx.load_model_from_string(graph)
         if any(external_tensors(model)):  # ONNX Runtime would look in the working folder
             raise InputError("the ONNX graph refers to weights that are not in it")
-        bodies = [model.graph.node, *(function.node for function in model.functions)]
-        self.operators = {operator for nodes in bodies for operator in _operators(nodes)}
+        self._operators = {node.op_type for node in parts_of(model, onnx.NodeProto)}
+        self._types = _types_in(model)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads_per_call
         options.log_severity_level = 4  # its errors reach us as exceptions
@@ -59,7 +62,10 @@ class OnnxBackend:
             raise InputError(f"the ONNX graph takes {inputs[0].type}, not float or 8-bit images")
         self._input, self._dtype = inputs[0].name, np.dtype(_INPUT_TYPES[inputs[0].type])
         self._output = answer_output(model.graph, self._session.get_outputs())
+        self._class_names = class_names_of(model.graph, self._output)
         sides = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape]
+        self._spare_axes = _spare_axes(sides)
+        sides = [side for axis, side in enumerate(sides) if axis not in self._spare_axes]
         self._batched = not _is_one_image(sides)
         self._fixed_batch, *self._sides = (sides or [None] * 4) if self._batched else [1, *sides]
 
@@ -68,13 +74,21 @@ class OnnxBackend:
         return dict(self._session.get_modelmeta().custom_metadata_map)
 
     @property
-    def precision(self) -> str:
-        quantised = any(word in name for name in self.operators for word in _QUANTISED)
-        if quantised:
-            return "int8"
-        return self._dtype.name if self._dtype.kind == "f" else "float32"
+    def sha256(self) -> str:
+        return self._sha256
 
-    def input_shape(self, layout: Layout | None) -> Shape | None:
+    @property
+    def precision(self) -> str:
+        if any(word in name for name in self._operators for word in _QUANTISED):
+            return "int8"
+        narrow = (name for kind, name in _NARROW_TYPES.items() if kind in self._types)
+        return next(narrow, self._dtype.name if self._dtype.kind == "f" else "float32")
+
+    @property
+    def mixes_images(self) -> bool:
+        return bool(self._operators & _DYNAMIC_QUANTISATION)
+
+    def _input_shape(self, layout: Layout | None) -> Shape | None:
         """If the graph fixes it."""
         match self._sides:
             case [int(height), int(width)]:  # grey images, without a channel axis
@@ -88,6 +102,17 @@ class OnnxBackend:
         if len(self._sides) == 3 and spec.layout is None:
             last = self._sides[2] in _CHANNELS and self._sides[0] not in _CHANNELS
             spec = spec.updated({"layout": "nhwc" if last else "nchw"})
+        declared, given = self._input_shape(spec.layout), spec.input_shape
+        if declared and given and given != declared:
+            raise InputError(
+                f"--input-shape is {shape_text(given)}, but the model takes {shape_text(declared)}"
+            )
+        if given and len(self._sides) == 1 and self._sides[0] not in (None, math.prod(given)):
+            raise InputError(
+                f"--input-shape is {shape_text(given)}, but the model takes {self._sides[0]} values"
+            )
+        names = spec.class_names or self._class_names
+        spec = spec.updated({"input_shape": declared, "class_names": names})
         if self._dtype.kind == "f":
             return spec
         lowest = np.iinfo(self._dtype).min
@@ -129,6 +154,7 @@ class OnnxBackend:
             inputs = inputs.reshape(len(inputs), -1)
         elif len(self._sides) == 2:
             inputs = inputs.squeeze(1 if inputs.shape[1] == 1 else 3)
+        inputs = np.expand_dims(inputs, self._spare_axes)
         if size is None:
             return [{self._input: inputs}]
         if not self._batched:
@@ -153,15 +179,23 @@ def _is_one_image(sides: list[int | None]) -> bool:
     )
 
 
+def _spare_axes(sides: list[int | None]) -> tuple[int, ...]:
+    """Those of length 1 beside a flat image's, as in N×784×1: no picture is one pixel wide."""
+    spare = tuple(axis for axis, side in enumerate(sides) if axis and side == 1)
+    long = [side for side in sides[1:] if side != 1]
+    return spare if len(long) == 1 and long[0] not in (None, *_CHANNELS) else ()
+
+
 def _as_array(output: Any) -> NDArray[Any]:
-    if isinstance(output, list) and output and isinstance(output[0], dict):  # scikit-learn's
+    if not (isinstance(output, list) and output and isinstance(output[0], dict)):
+        return np.asarray(output)
+    if sorted(output[0]) == list(range(len(output[0]))):  # scikit-learn's, by class number
         return np.array([[row[label] for label in sorted(row)] for row in output])
-    return np.asarray(output)
+    return np.array([{str(label): row[label] for label in row} for row in output], object)
 
 
-def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
-    for node in nodes:
-        yield node.op_type
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from _operators(graph.node)
+def _types_in(model: onnx.ModelProto) -> set[int]:
+    """Those of its weights, and those that it casts to."""
+    casts = (node for node in parts_of(model, onnx.NodeProto) if node.op_type == "Cast")
+    targets = {each.i for node in casts for each in node.attribute if each.name == "to"}
+    return targets | {tensor.data_type for tensor in parts_of(model, onnx.TensorProto)}

@@ -1,28 +1,29 @@
-"""How a network is taught: for how long, on what inputs, and by what loss."""
+"""How a network is trained: for how long, on what inputs, and by what loss."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional
 
-from certmark.errors import InputError, require_at_least
 from certmark.noise import Noise, parse_noise
+from certmark.settings.training import WritingModel
 from certmark.training.augment import shift_and_mirror
 from certmark.training.loop import Schedule, checked_rate, steps_for
 
+# Chosen on validation images of Fashion-MNIST and CIFAR-10, with the small architectures.
 _BATCH_SIZE = 64
 _WEIGHT_DECAY = 0.01
 _FEWEST_STEPS = 1000
 _CONSISTENCY = 3.0
 _CONSISTENCY_RAMP = 0.3
 _PUBLISHED_DRAWS = 8
-_RATE_FROM_SCRATCH = 0.05
+RATE_FROM_SCRATCH = 0.05
 _RATE_FROM_WEIGHTS = 0.02
 
 
 @dataclass(frozen=True)
-class Course:
+class Hyperparameters:
     epochs: int | None
     """None: `usual_epochs`, or more if the images are so few that it would learn little."""
     rate: float
@@ -37,25 +38,24 @@ class Course:
     usual_epochs: int = 10
     most_steps: int | None = None
     """A limit on the usual length."""
+    fewest_steps: int = field(default=1, repr=False)
+    """However few the epochs."""
 
     @staticmethod
     def of(
-        epochs: int | None,
-        rate: float | None,
-        noise: str | Noise | None,
-        mirror: bool,
+        settings: WritingModel,
+        noise: str | Noise | None = None,
+        consistency: float | None = None,
         *,
         from_scratch: bool,
-        consistency: float | None = None,
-    ) -> "Course":
-        require_at_least("--epochs", epochs, 1)
-        if consistency is not None and not 0 <= consistency <= 100:
-            raise InputError(f"--consistency is a weight from 0 to 100, not {consistency}")
-        rate = checked_rate(rate, _RATE_FROM_SCRATCH if from_scratch else _RATE_FROM_WEIGHTS)
+    ) -> "Hyperparameters":
+        epochs, mirror = settings.epochs, settings.mirror
+        usual = RATE_FROM_SCRATCH if from_scratch else _RATE_FROM_WEIGHTS
+        rate = checked_rate(settings.rate, usual)
         if not noise:
-            return Course(epochs, rate, None, mirror)
+            return Hyperparameters(epochs, rate, None, mirror)
         # Under noise, where things lie in an aligned image is much of what is left to go by.
-        return Course(epochs, rate, parse_noise(noise), mirror, consistency, shifted=0.5)
+        return Hyperparameters(epochs, rate, parse_noise(noise), mirror, consistency, shifted=0.5)
 
     @property
     def copies(self) -> int:
@@ -70,7 +70,7 @@ class Course:
         if self.epochs is None:
             most = steps if self.most_steps is None else self.most_steps // min(2, self.copies)
             steps = max(min(steps, most), _FEWEST_STEPS)
-        return Schedule(steps, size, self.rate, _WEIGHT_DECAY)
+        return Schedule(max(steps, self.fewest_steps), size, self.rate, _WEIGHT_DECAY)
 
     def inputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The augmented images, and `copies` noisy batches of them, joined."""

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started for one job. Without it, a team of one."""
+"""The process group that `torchrun` started for one job. Without it, a group of one."""
 
 import gc
 import os
@@ -21,7 +21,7 @@ _PATIENCE = timedelta(days=7)  # the others wait while the leader queries a slow
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     store: "dist.Store | None" = None
@@ -37,7 +37,7 @@ class Team:
             return work()
         outcome: list[Any] = [None]
         if self.leads:
-            token = _current.set(_ALONE)  # the others are waiting, so `work` cannot share a job
+            token = _current.set(ALONE)  # the others are waiting, so `work` cannot share a job
             try:
                 outcome = [work()]
             except CertmarkError as error:
@@ -58,20 +58,21 @@ class Team:
             raise InputError(f"the ranks of this run differ in their {what}")
 
 
-_ALONE = Team()
-_current = ContextVar("team", default=_ALONE)
+ALONE = ProcessGroup()
+_current = ContextVar("process group", default=ALONE)
 
 
-def current_team() -> Team:
+def current_group() -> ProcessGroup:
+    """A job asks once, as it starts, and passes the group on."""
     return _current.get()
 
 
 @contextmanager
-def distributed() -> Iterator[Team]:
+def distributed() -> Iterator[ProcessGroup]:
     """Under `torchrun`, the jobs called inside are shared by all ranks. Every rank must call them,
     in the same order, on the same model and data. Without `torchrun` this does nothing."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-        yield _ALONE
+        yield ALONE
         return
     # Imported later, as DistributedDataParallel does, it keeps the group in default arguments. The
     # group's threads then outlive it, and can abort the process as Python exits.
@@ -85,7 +86,7 @@ def distributed() -> Iterator[Team]:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"certmark/{attempt}", store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    token = _current.set(Team(rank, size, store))
+    token = _current.set(ProcessGroup(rank, size, store))
     try:
         yield _current.get()
     finally:

@@ -1,4 +1,4 @@
-"""The images that a black box was asked about, and what a student should learn from each."""
+"""The transfer set: the images that a black box was asked about, and its answers."""
 
 import math
 import shutil
@@ -16,9 +16,10 @@ from certmark.models.classifier import Classifier
 
 _HIDDEN = 60.0  # a logit this far below the top one was not given, or was rounded to nothing
 _MOST_REPEATS = 40
+_FEWEST_TO_JUDGE = 100
 
 
-class Asked:
+class QueryImages:
     """The user's images, and then those that certmark made, which are kept in a temporary file."""
 
     def __init__(self, real: Images | None, shape: Shape, count: int) -> None:
@@ -46,7 +47,7 @@ class Asked:
         """For other ranks, which have the user's images themselves."""
         return vars(self) | {"_real": None, "_made": np.asarray(self._made)}
 
-    def attach(self, real: Images | None) -> "Asked":
+    def attach(self, real: Images | None) -> "QueryImages":
         self._real = real
         return self
 
@@ -76,7 +77,7 @@ def full_logits(answers: Answers, model: Classifier) -> NDArray[np.float32] | No
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TransferSet:
     images: Images
     answers: Answers
     """Any logits are whole: see `full_logits`."""
@@ -84,6 +85,13 @@ class Lessons:
     """The first so many are the user's images."""
     classes: int
     fingerprint: bytes
+
+    def unseen(self) -> Images:
+        return self.images.subset(np.flatnonzero(held_out(len(self.images), self.real_count)))
+
+    def to_judge_by(self) -> Images:
+        """Whether a student has learnt anything. If few were held out, what it was taught."""
+        return self.unseen() if len(self.unseen()) >= _FEWEST_TO_JUDGE else self.images
 
     def rows(self) -> Indices:
         """What to train on. Made images of rare classes come more often, to balance them."""

@@ -1,0 +1,132 @@
+"""A job that learns from a black box, and what it checks before it pays for anything."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from certmark.data.holdout import divide
+from certmark.data.images import Images, Shape
+from certmark.data.loading import FOR_TRAINING
+from certmark.data.provenance import training_record
+from certmark.errors import InputError, require_at_least
+from certmark.files import check_output
+from certmark.models.architectures import check_architecture
+from certmark.models.client import Client
+from certmark.models.ledger import WITNESSES, Ledger
+from certmark.models.loading import as_classifier
+from certmark.randomness import derive_seed, new_secret
+from certmark.settings.training import DistilSettings
+from certmark.training.train import trainer_for
+from certmark.training.trainer import Trainer
+
+FEWEST_QUERIES = 64
+_USUAL_QUERIES = 50_000  # beyond, docs/queries.png gains little
+_USUAL_PER_IMAGE = 50
+_FEWEST_IMAGES = 20  # one in twenty is held out
+
+
+@dataclass(frozen=True)
+class Spent:
+    queries: int
+    """Images that this run sent to the black box."""
+    reused: int
+    """Answers that came from the ledger instead."""
+    ledger: Path | None
+
+
+@dataclass(frozen=True)
+class Distillation:
+    settings: DistilSettings
+    box: Client
+    trainer: Trainer
+    ledger: Path | None
+    real: Images | None
+    """The user's images to ask about."""
+    shape: Shape
+    test: Images | None
+    """Labelled images to measure on."""
+    record: tuple[str, ...]
+    """Of the user's images, by which `certify` can recognise them."""
+
+    @staticmethod
+    def of(settings: DistilSettings) -> "Distillation":
+        require_at_least("--queries", settings.queries, FEWEST_QUERIES)
+        if settings.arch is not None:
+            check_architecture(settings.arch)
+        box = Client(as_classifier(settings.model, settings.device))
+        trainer = trainer_for(settings, box.model.files)
+        ledger = settings.ledger or (trainer.out and f"{trainer.out}.ledger")
+        path = check_output(ledger, inputs=[trainer.out, *box.model.files]) if ledger else None
+        real, test, record = _open_images(box, settings)
+        if (shape := real.shape if real else box.model.spec.input_shape) is None:
+            raise InputError(
+                "the model does not say its input shape; give --input-shape or --images"
+            )
+        usual = _USUAL_QUERIES
+        if real:
+            checks = WITNESSES * (box.runtime.sha256 is None)
+            usual = max(len(real) + checks, min(usual, _USUAL_PER_IMAGE * len(real)))
+        box.meter.budget = settings.queries or usual
+        return Distillation(settings, box, trainer, path, real, shape, test, record)
+
+    @property
+    def budget(self) -> int:
+        return self.box.meter.budget or 0
+
+    @property
+    def arch(self) -> str:
+        return self.settings.arch or ("small-cnn" if np.prod(self.shape) <= 1024 else "cnn")
+
+    @property
+    def inputs(self) -> tuple[object, ...]:
+        """What a checkpoint depends on, besides the answers and the hyperparameters."""
+        return self.box.model.identity, self.real and self.real.fingerprint, self.shape, self.arch
+
+    @property
+    def spent(self) -> Spent:
+        return Spent(self.box.queries, self.box.reused, self.ledger)
+
+    @contextmanager
+    def paying(self, *plan: object) -> Iterator[tuple[Ledger, bytes]]:
+        """The ledger, charging this plan, and the secret behind the plan's random choices."""
+        with self.box.keeping(self.ledger) as ledger:
+            seed = self.settings.seed
+            secret = ledger.secret if seed is None else new_secret("queries", seed)
+            self.box.follow(*plan, self.shape, self.real and self.real.fingerprint, secret)
+            yield ledger, secret
+
+    def shuffled(self, secret: bytes) -> Images | None:
+        random = np.random.default_rng(derive_seed(secret, "order"))
+        return self.real and self.real.subset(random.permutation(len(self.real)))
+
+
+def _open_images(
+    box: Client, settings: DistilSettings
+) -> tuple[Images | None, Images | None, tuple[str, ...]]:
+    """The images to ask about, labelled ones to measure on, and the record of the former."""
+    real = whole = test = None
+    model, images, split = box.model, settings.images, settings.split
+    if settings.data is not None:
+        division = divide(model.open_data(settings.data), split if images is None else None)
+        real, whole = division.train, division.whole
+        box.expect(whole)
+        box.check_labels(whole)
+        box.check_labels(division.held_out)
+        test = division.held_out if division.held_out.labels is not None else None
+    if images is not None:
+        real = whole = model.open_data(images, labels=False).load(split, FOR_TRAINING).cached()
+    if real is None or whole is None:
+        return None, None, ()
+    real = real.distinct()  # or a held-out image could have a twin that is trained on
+    if len(real) < _FEWEST_IMAGES:
+        raise InputError(
+            f"too little data: {real.name} has {len(real)} different images to ask about; "
+            f"give at least {_FEWEST_IMAGES}, or none to use procedural ones"
+        )
+    if test and test.shape != real.shape:
+        raise InputError(f"{test.name} and {real.name} differ in shape")
+    # Read now, so that a damaged picture is found before anything is paid for.
+    return real, (test and test.cached().distinct(besides=real)) or None, training_record(whole)

@@ -1,0 +1,89 @@
+"""A denoiser in front of a model, which together are one classifier."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from certmark.data.images import Batch, shape_text
+from certmark.errors import InputError
+from certmark.models.classifier import Classifier
+from certmark.models.meter import Meter
+from certmark.models.runtimes import Keep, Refused, Runtime
+from certmark.randomness import digest
+
+
+class DenoisedRuntime(Runtime):
+    base: Classifier
+    front: Runtime
+
+    def __init__(self, denoiser: Runtime, base: Classifier) -> None:
+        self.front, self.base, self._inner = denoiser, base, base.runtime
+        self.name = f"a denoiser in {denoiser.name}, then {self._inner.name}"
+        self.address, self.variant = self._inner.address, self._inner.variant
+        self.is_8_bit, self.takes_pictures = self._inner.is_8_bit, self._inner.takes_pictures
+        # On CUDA each call sets and restores global flags for its precision.
+        self.workers = self._inner.workers if denoiser.device.type == "cpu" or self.address else 1
+
+    @property
+    def joint_hash(self) -> str:
+        return digest(self.front.sha256 or "", self.base.identity or "").hex()
+
+    @property
+    def sha256(self) -> str | None:
+        return self._inner.sha256 and self.joint_hash
+
+    @property
+    def precision(self) -> str:
+        return self._inner.precision
+
+    @property
+    def mixes_images(self) -> bool:
+        return self._inner.mixes_images
+
+    def on(self, device: torch.device) -> Runtime:
+        return DenoisedRuntime(self.front.on(device), self.base.on(device))
+
+    def layers_behind(self, batch: Batch) -> dict[str, frozenset[object]] | None:
+        return self._inner.layers_behind(self._denoised(batch))
+
+    def batch_size(self, dimension: int) -> int:
+        return self._inner.batch_size(dimension)
+
+    def hold_batch_size(self) -> None:
+        self._inner.hold_batch_size()
+
+    def run(self, batch: Batch) -> Any:
+        return self._inner.run(self._denoised(batch))
+
+    def ask(self, batch: Batch, meter: Meter, keep: Keep, refused: Refused | None = None) -> None:
+        if self.address is None:
+            super().ask(batch, meter, keep, refused)
+        else:
+            self._inner.ask(self._denoised(batch), meter, keep, refused)
+
+    def _denoised(self, batch: Batch) -> Batch:
+        cleaned: Batch = self.front.run(batch).cpu().numpy()
+        return self.base.spec.prepare(cleaned.clip(0, 1))
+
+
+def behind_denoiser(denoiser: Classifier, base: Classifier) -> Classifier:
+    card = denoiser.card
+    if card is None or card.denoiser_for is None or denoiser.runtime.module is None:
+        raise InputError("--base goes with a denoiser from `harden --via denoiser`")
+    shape, wanted = card.spec.input_shape, base.spec.input_shape
+    if shape and wanted and shape != wanted:
+        raise InputError(
+            f"the denoiser is for {shape_text(shape)}, and --base takes {shape_text(wanted)}"
+        )
+    kept = {"outputs", "output_name", "threshold", "class_names", "framing"}
+    runtime, (model, *options) = DenoisedRuntime(denoiser.runtime, base), base.arguments
+    return replace(
+        base,
+        runtime=runtime,
+        spec=card.spec.updated(base.spec.model_dump(include=kept)),
+        card=card,
+        files=(*denoiser.files, *base.files),
+        name=base.name and f"{base.name}, denoised as {runtime.joint_hash[:16]}",
+        arguments=(denoiser.arguments[0], f"--base={model}", *options),
+    )

@@ -1,0 +1,120 @@
+"""What an earlier attempt at a certificate file left, and whether this run may add to it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from certmark.data.images import Images, Indices, Shape
+from certmark.errors import InputError
+from certmark.files import has_progress
+from certmark.models.canaries import Expectation
+from certmark.models.classifier import Classifier
+from certmark.models.client import Client
+from certmark.models.conversion import read_graph_with
+from certmark.progress import log
+from certmark.smoothing import migration
+from certmark.smoothing.certificates import (
+    Certificate,
+    CertificateFile,
+    Run,
+    RunOfVersion1,
+    read_certificates,
+)
+from certmark.smoothing.smoothed import ModelChanged, Smoothed
+
+
+@dataclass(frozen=True)
+class Earlier:
+    path: Path
+    run: Run | RunOfVersion1
+    rows: list[Certificate]
+
+    @staticmethod
+    def at(path: Path | None) -> "Earlier | None":
+        return Earlier(path, *read_certificates(path)) if path and has_progress(path) else None
+
+    def check_images(self, exact: Images, rounded: Images) -> None:
+        """A row may be about either conversion of a picture, since version 1 always rounded."""
+        places = np.array([row.index for row in self.rows], np.int64)
+        same = np.all(np.r_[places, self.canary_images()] < len(exact))
+        known = exact.subset(places if same else places[:0])
+        for row, image, at in zip(self.rows if same else (), known.digests, places, strict=False):
+            label = None if exact.labels is None else exact.labels[at]
+            same &= row.label == label and (
+                row.image == image.hex() or row.image == rounded.subset(at[None]).digests[0].hex()
+            )
+        if not same:
+            raise InputError(f"{self.path} is about other images or labels; {_CURE}")
+
+    def canary_images(self) -> Indices:
+        return np.array(self.run.canaries.images if isinstance(self.run, Run) else (), np.int64)
+
+    def graph(self, model: Classifier, shape: Shape) -> bytes | None:
+        """The export of this very module that the rows are about."""
+        about = self.run.classifier
+        if model.runtime.module is None or not about.runtime.startswith("ONNX"):
+            return None
+        if isinstance(self.run, RunOfVersion1):
+            return migration.traced_graph(model, shape)
+        same = about.exported_from == model.runtime.sha256
+        beside = self.path.with_name(Path(self.run.artefact or "none").name)
+        return read_graph_with(beside, about.sha256) if same else None
+
+    def file_for(
+        self, run: Run, smoothed: Smoothed, images: Images, seeded: bool
+    ) -> CertificateFile:
+        """Refuses a file of any other run. `images` are all the data's, rounded to 8 bits."""
+        earlier, rows, now = self.run, self.rows, smoothed.expected.answers
+        before = (
+            migration.upgraded_run(earlier, run) if isinstance(earlier, RunOfVersion1) else earlier
+        )
+        other = before.difference_from(run) or ("seed" if seeded and before.id != run.id else None)
+        if isinstance(earlier, RunOfVersion1):
+            same = other is None and migration.is_same_model(earlier, rows, smoothed, images)
+            rows = migration.upgraded_rows(rows, images, float(run.norm))
+        else:
+            expected = Expectation(earlier.canaries.like(now), smoothed.client.runtime.tolerance)
+            same = other is None and expected.met_by(now)
+        if not same:
+            raise InputError(f"{self.path} is from a run with another {other or 'model'}; {_CURE}")
+        if run.classifier.sha256 is None and run.classifier.name is None:
+            raise InputError(
+                f"certmark cannot tell whether {self.path} is about this function; choose another "
+                "out, or give the function a name with load_model(function, name=...)"
+            )
+        if rows:
+            log.info("Resuming: %s already holds %d images", self.path, len(rows))
+        return CertificateFile(self.path, before, {row.index: row for row in rows})
+
+
+_CURE = "choose another --out, or give --overwrite"
+
+
+@contextmanager
+def keeping_votes(client: Client, path: Path | None, earlier: Earlier | None) -> Iterator[None]:
+    """Paid votes, and the count of all attempts' queries, outlast a broken run in OUT.votes."""
+    if path is None or not client.pays:
+        yield
+        return
+    votes, sent = path.with_name(f"{path.name}.votes"), 0
+    if earlier is not None:
+        sent = earlier.run.queries if isinstance(earlier.run, Run) else migration.queries_sent(path)
+    of_version_1 = votes.is_file() and votes.read_bytes()[68:72] == b"cmkv"
+    if of_version_1 or (earlier is None and path.exists()):  # or it is being overwritten
+        votes.unlink(missing_ok=True)
+    with client.keeping(votes, scores=False) as ledger:
+        ledger.charge(max(0, sent - ledger.follow("votes")))
+        client.follow("votes")
+        if earlier is None:
+            ledger.drop_answers()
+        try:
+            yield
+        except ModelChanged:
+            ledger.drop_answers()
+            raise
+    for done in votes, path.with_name(f"{path.name}.queries"):
+        with suppress(OSError):
+            done.unlink()
