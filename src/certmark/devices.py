@@ -37,11 +37,21 @@ def full_precision(device: torch.device) -> Iterator[None]:
             each.fp32_precision = precision
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).major >= 8
+    return bool(torch.cpu._is_avx512_bf16_supported())  # as every processor with AMX has
+
+
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """PyTorch's own CPU generator follows `seed` inside, and is the user's again afterwards."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """PyTorch's own generators, the CPU's and the `device`'s, follow `seed` inside, and are the
+    user's again afterwards."""
+    cuda = [device.index] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(cuda, device_type="cuda"):
+        for each in torch.default_generator, *(torch.cuda.default_generators[at] for at in cuda):
+            each.manual_seed(seed)
         yield
 
 

@@ -16,9 +16,10 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(owner, data, tmp_
     steps = []
 
     def dying(images, **options):
-        steps.append(1)
-        if len(steps) == 20:
-            raise KeyboardInterrupt
+        if len(images) > 4:  # the trials that plan a step are smaller
+            steps.append(1)
+            if len(steps) == 20:
+                raise KeyboardInterrupt
         return shift_and_mirror(images, **options)
 
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
@@ -42,7 +43,7 @@ def test_every_epoch_has_fresh_noise_and_the_users_generator_is_untouched(monkey
     monkeypatch.setattr(Additive, "perturb", recording)
     state = torch.get_rng_state()
     certmark.train("mlp", task(60), noise="gaussian:0.5", epochs=6, seed=0)
-    assert len(set(noises)) == 6 and torch.get_rng_state().equal(state)
+    assert len(set(noises[-6:])) == 6 and torch.get_rng_state().equal(state)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

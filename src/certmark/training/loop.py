@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from certmark.data.images import Indices
 from certmark.errors import InputError, RunError
@@ -18,12 +17,11 @@ from certmark.process_group import ALONE, ProcessGroup
 from certmark.progress import log, progress
 from certmark.randomness import derive_seed, new_secret
 from certmark.training.checkpoint import Checkpoint
+from certmark.training.gradients import Forward, Gradients, Objective
 from certmark.training.trainable import Learner
 
-Forward = Callable[[torch.Tensor], torch.Tensor]
-Objective = Callable[[Forward, Indices, float], torch.Tensor]
-"""The loss on some rows, at a share of the way through. It calls the network once, and draws from
-PyTorch's own generator."""
+__all__ = ["Forward", "Objective", "Parts", "Schedule", "checked_rate", "fit", "run_steps"]
+
 Parts = Mapping[str, torch.nn.Module | torch.optim.Optimizer]
 
 NO_CHECKPOINT = Checkpoint(None)
@@ -41,8 +39,6 @@ class Schedule:
     models whose weights differ in scale."""
     weight_decay: float = 0.0
     update_statistics: bool = True
-    pieces: int = 1
-    """Each batch goes through the network in so many parts."""
     plain_sgd: bool = False
     """SGD with momentum at `rate` itself, held until near the end: how others fine-tune."""
 
@@ -113,8 +109,8 @@ def fit(
         lambda: checkpoint.load() or {"step": 0, "secret": new_secret(task or "", seed).hex()}
     )
     secret, losses = bytes.fromhex(state["secret"]), deque[torch.Tensor](maxlen=1)
-    network.update_statistics(schedule.update_statistics)
-    gradients = _Gradients(network, objective, group, schedule.pieces)
+    first, update = _share(rows[: schedule.batch_size], group), schedule.update_statistics
+    gradients = Gradients(network, objective, first, group, update_statistics=update)
     batches = _batches(rows, schedule.batch_size, secret, state["step"])
 
     def take_step(step: int) -> None:
@@ -132,51 +128,11 @@ def fit(
             raise RunError("training diverged; try a lower --rate")
         checkpoint.save(state)
 
-    with torch.random.fork_rng(gradients.cuda):
-        parts: Parts = {"network": network, "optimizer": optimizer}
-        run_steps(take_step, schedule.steps, parts, state, save, task)
+    parts: Parts = {"network": network, "optimizer": optimizer}
+    run_steps(take_step, schedule.steps, parts, state, save, task)
     for buffer in network.buffers() if group.size > 1 else ():
         torch.distributed.broadcast(buffer, 0)  # each rank's last batch moved its own statistics
     network.eval()
-
-
-class _Gradients:
-    """One step's gradients. When memory runs out, this and later batches are taken in pieces."""
-
-    def __init__(
-        self, network: Learner, objective: Objective, group: ProcessGroup, pieces: int
-    ) -> None:
-        self._objective, self._alone, self._pieces = objective, group.size == 1, pieces
-        self._network = (
-            network
-            if self._alone
-            else DistributedDataParallel(network, find_unused_parameters=True)
-        )
-        self._parameters = list(network.parameters())
-        self.cuda = [network.device] if network.device.type == "cuda" else []
-        self._generators = [
-            torch.default_generator,
-            *(torch.cuda.default_generators[each.index] for each in self.cuda),
-        ]
-
-    def compute(self, rows: Indices, seed: int, share_done: float) -> torch.Tensor:
-        """Leaves the gradients on the parameters, and returns the loss."""
-        while True:
-            for generator in self._generators:
-                generator.manual_seed(seed)
-            for parameter in self._parameters:
-                parameter.grad = None
-            try:
-                for piece in np.array_split(rows, min(self._pieces, len(rows))):
-                    loss = self._objective(self._network, piece, share_done)
-                    loss = loss * (len(piece) / len(rows))
-                    loss.backward()
-                return loss
-            except torch.OutOfMemoryError:
-                # A rank cannot take a step again by itself, and batch statistics need two images.
-                if not self._alone or 4 * self._pieces > len(rows):
-                    raise RunError("out of device memory while training") from None
-                self._pieces *= 2
 
 
 def _share(batch: Indices, group: ProcessGroup) -> Indices:

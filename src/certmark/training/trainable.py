@@ -40,6 +40,10 @@ class Learner(nn.Module):
         outputs: torch.Tensor = self.module(images)
         return outputs
 
+    @property
+    def has_statistics(self) -> bool:
+        return any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in self.modules())
+
     def update_statistics(self, update: bool) -> None:
         """Only normalisation and dropout change mode: the rest may change what the outputs mean."""
         self.eval()

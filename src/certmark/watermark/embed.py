@@ -19,7 +19,6 @@ from certmark.watermark.offsets import TotalOffset, observe
 from certmark.watermark.scheme import Job
 
 _OTHERS_PER_STEP, _OTHERS_PER_PROBE = 48, 3
-_CPU_PIXELS = 2**20  # a larger batch spends its time waiting for memory
 _JITTER, _JITTER_EVERY = 0.3, 4
 _UNSHIFTED = 0.6
 _LABEL_WEIGHT = 0.5
@@ -89,8 +88,7 @@ def embed(
         return _LABEL_WEIGHT * (marking + (errors * clean).mean()) + keeping
 
     # Normalisation statistics stay as they are: their counters would show the extra training.
-    batch, pieces = _OTHERS_PER_STEP, _pieces(images, network.device)
-    schedule = Schedule(effort.steps, batch, effort.rate, update_statistics=False, pieces=pieces)
+    schedule = Schedule(effort.steps, _OTHERS_PER_STEP, effort.rate, update_statistics=False)
     job.trainer.fit(network, objective, rows, schedule, "Marking", *job.depends_on(key, effort))
     return network
 
@@ -98,9 +96,3 @@ def embed(
 def _jitter(images: torch.Tensor) -> torch.Tensor:
     """Noise holds the model still between the training images too, not only on them."""
     return images + _JITTER * torch.rand_like(images[:, :1, :1, :1]) * torch.randn_like(images)
-
-
-def _pieces(images: Images, device: torch.device) -> int:
-    """A power of two, so that each piece has the same share of probes."""
-    needed = math.ceil(_OTHERS_PER_STEP * images.dimension / _CPU_PIXELS)
-    return min(16, 1 << (needed - 1).bit_length()) if device.type == "cpu" else 1
