@@ -21,7 +21,8 @@ def sent(rank):
     return sum(map(int, log.read_text().split())) if log.exists() else 0
 
 def rows():
-    return Path("rows").read_text().count("\\n") - 1 if Path("rows").exists() else 0
+    lines = Path("rows").read_text().splitlines()[1:] if Path("rows").exists() else []
+    return sum("votes" not in line for line in lines)
 
 def wait_until(condition):
     deadline = time.monotonic() + 120
@@ -31,9 +32,8 @@ def wait_until(condition):
 
 def crash(rank):
     if rank == 0:
-        wait_until(lambda: rows() < 10)  # or torchrun ends it
-    elif sent(1) > 5000:
-        wait_until(rows)
+        wait_until(lambda: rows() < 35)  # or torchrun ends it
+    elif rows():
         os.kill(os.getpid(), signal.SIGKILL)
 
 def keep_pace(rank, share):
@@ -97,8 +97,8 @@ def test_a_killed_rank_loses_and_repeats_no_image(data, tmp_path):
     )
     assert torchrun(tmp_path, *command, KILL="1").returncode != 0
     _, kept = read_certificates(tmp_path / "rows")
-    assert 0 < len(kept) == len({row.index for row in kept}) < 80
-    (tmp_path / "alone").write_text((tmp_path / "rows").read_text().splitlines(keepends=True)[0])
+    assert 0 < sum(row.finished for row in kept) < len(kept) == 80
+    (tmp_path / "alone").write_text((tmp_path / "rows").read_text())
 
     logs = [tmp_path / f"rank-{rank}.log" for rank in range(2)]
     for log in logs:

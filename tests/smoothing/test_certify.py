@@ -17,13 +17,15 @@ SETTINGS = {"noise": "gaussian:0.25", "draws": 2000}
 
 def test_rows_are_on_disk_when_the_run_dies_and_it_resumes_with_the_same_noise(tmp_path):
     out, whole = tmp_path / "rows.jsonl", tmp_path / "whole.jsonl"
+    unbegun = certmark.load_model(Counting(PLANE), name="p")
+    certmark.certify(unbegun, grey(40), out=out, minutes=1e-9, **SETTINGS)
+    whole.write_text(out.read_text())
     with pytest.raises(KeyboardInterrupt):
         certmark.certify(
             certmark.load_model(Counting(PLANE, 45_000), name="p"), grey(40), out=out, **SETTINGS
         )
     header, *kept = out.read_text().splitlines(keepends=True)
-    assert 0 < len(kept) < 40
-    whole.write_text(header)
+    assert len(kept) == 40 and any("votes" in row for row in kept)
     out.write_text("".join([header, *kept, kept[0][:20]]))  # as if killed in the middle of a line
 
     resumed, unbroken = Counting(PLANE), Counting(PLANE)

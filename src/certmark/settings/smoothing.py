@@ -99,6 +99,10 @@ class CertifySettings(PredictSettings):
         Option("R,R", "Stop once these radii are settled: 0.25,0.5 or 2/255.", parse=numbers),
     ] = None
     draws: Draws = 100_000
+    minutes: Annotated[
+        float | None,
+        Option("M", "End after so long. Running again refines the result.", between(0, above=True)),
+    ] = None
 
 
 class ServeSettings(Smoothing):

@@ -1,16 +1,15 @@
-"""The certificate file: a line that names the run, then one flushed line for each image."""
+"""The certificate file: a line that names the run, then one line for each image."""
 
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
-from certmark.errors import InputError, reading, require_known_version, writing
+from certmark.errors import InputError, reading, require_known_version
 from certmark.files import write_atomically
 from certmark.models.answers import Answers
 from certmark.models.spec import UNLESS_NONE, Record
@@ -110,7 +109,7 @@ class Run(Terms):
     queries: int = 0
     """Sent under a budget, by the attempts that ended."""
     unfinished: dict[str, str] = Field(default_factory=dict)
-    """The secret behind the noise of each image without a row, by its index and hash. It is drawn
+    """The secret behind the noise of each unfinished image, by its index and hash. It is drawn
     once the image is fixed, serves that image alone, and is erased when the run ends."""
 
     @property
@@ -141,6 +140,12 @@ class Certificate(Record):
     file: str | None
     run: str
     time: Time = None
+    votes: Annotated[tuple[dict[int, NonNegativeInt], ...] | None, UNLESS_NONE] = None
+    """Only while more draws may raise the radius: those of each look, from which a run goes on."""
+
+    @property
+    def finished(self) -> bool:
+        return self.votes is None
 
 
 def image_key(index: int, image: str) -> str:
@@ -155,22 +160,18 @@ class CertificateFile:
     rows: dict[int, Certificate]
 
     def rewrite(self, **changes: object) -> None:
-        """The whole file, in order and without any line that a crash cut short."""
         run = self.run.model_copy(update=changes)
-        done = {image_key(row.index, row.image) for row in self.rows.values()}
+        done = {image_key(row.index, row.image) for row in self.rows.values() if row.finished}
         unfinished = {key: secret for key, secret in run.unfinished.items() if key not in done}
         self.run = run.model_copy(update={"unfinished": unfinished})
         if self.path is not None:
             rows = (self.rows[index] for index in sorted(self.rows))
             write_atomically(self.path, _lines([self.run, *rows]), private=bool(unfinished))
 
-    def add(self, row: Certificate) -> None:
-        self.rows[row.index] = row
-        if self.path is not None:
-            with writing(self.path), self.path.open("ab") as file:
-                file.write(_lines([row]))
-                file.flush()
-                os.fsync(file.fileno())
+    def add(self, rows: list[Certificate]) -> None:
+        if rows:
+            self.rows |= {row.index: row for row in rows}
+            self.rewrite()
 
 
 def _lines(records: Iterable[Record]) -> bytes:
@@ -189,3 +190,13 @@ def read_certificates(path: Path) -> tuple[Run | RunOfVersion1, list[Certificate
     if {row.run for row in rows} - set(run.tags):
         raise InputError(f"{path} mixes the rows of two runs; choose another --out")
     return run, rows
+
+
+def about_unfinished(rows: Sequence[Certificate]) -> Iterator[str]:
+    if count := sum(not row.finished for row in rows):
+        untried = sum(not row.draws for row in rows)
+        yield (
+            f"the run ended before {count:,} of {len(rows):,} images were settled"
+            + f", and {untried:,} that had no draw count as abstentions" * bool(untried)
+            + "; every radius holds, and running again with the same --out raises them"
+        )

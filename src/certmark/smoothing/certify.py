@@ -1,33 +1,36 @@
 """`certify`: for each image, a radius within which the smoothed classifier's answer holds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
-from certmark.data.images import Batch, image_digest
-from certmark.data.pictures import conversions
-from certmark.errors import InputError, RunError, require_at_least
+from certmark.errors import InputError, require_at_least
 from certmark.files import check_output
 from certmark.models.accuracy import accuracy
 from certmark.models.client import Client
-from certmark.process_group import ProcessGroup, current_group
-from certmark.progress import progress
+from certmark.process_group import current_group
 from certmark.randomness import new_secret
 from certmark.settings import job
 from certmark.settings.smoothing import CertifySettings
 from certmark.smoothing.budget import within_budget
-from certmark.smoothing.certificates import Canaries, Certificate, CertificateFile, Run, image_key
+from certmark.smoothing.certificates import (
+    Canaries,
+    Certificate,
+    CertificateFile,
+    Run,
+    about_unfinished,
+    image_key,
+)
 from certmark.smoothing.description import Description
-from certmark.smoothing.engine import Job
 from certmark.smoothing.migration import run_id
 from certmark.smoothing.notes import notes_on
-from certmark.smoothing.proofs import Proof, proof_for, proof_of_reachable, telling_radii
+from certmark.smoothing.proofs import Proof, proof_for, telling_radii
 from certmark.smoothing.resuming import Earlier, keeping_votes
+from certmark.smoothing.rounds import Rounds
 from certmark.smoothing.sample import Sample
-from certmark.smoothing.sharing import share_out
 from certmark.smoothing.smoothed import TELLING, Smoothed, now, set_up
-from certmark.stats.thresholds import with_thresholds
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class CertifyResult:
     certified_accuracy: tuple[AtRadius, ...]
     images: int
     abstained: int
+    unfinished: int
+    """Images whose radius another run on `out` may raise, because `minutes` ended this one."""
     draws: int
     """Over all the images."""
     queries: int | None
@@ -68,10 +73,12 @@ def certify(settings: CertifySettings) -> CertifyResult:
 
     A certificate is wrong with probability at most `alpha`. With `radii`, an image stops once they
     are settled, and its own radius may be far below what more draws would show; without, once more
-    draws would add little. If `out` holds part of the same run, the run goes on from there.
+    draws would add little. Every image has a valid row from the start, which only improves. So the
+    run may end at any time, as `minutes` makes it, and the same call then goes on from `out`.
 
     `queries` covers all attempts at `out`, and a URL requires it.
     """
+    deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
     given, norm = settings.radii, settings.norm
     asked = tuple(sorted(set(map(float, given)))) if given is not None and len(given) else None
     for radius in asked or ():
@@ -126,16 +133,19 @@ def certify(settings: CertifySettings) -> CertifyResult:
         )
         group.require_same("model, data and options", (run.tags, fingerprint))
         file = group.from_leader(lambda: _begin(settings, path, run, earlier, smoothed, data))
-        _fill(file, settings, smoothed, data, group)
+        Rounds(file, smoothed, data, norm).run(group, deadline)
         group.from_leader(lambda: file.rewrite(queries=_paid(client)))
     rows = group.from_leader(lambda: tuple(file.rows[index] for index in data.places.tolist()))
 
     shown = asked or telling_radii(sampler.noise, norm, images.dimension)
     predictions = [row.prediction for row in rows]
+    # An image that time cut short says nothing about how well the model bears the noise.
+    seen = [row.prediction if row.finished else its for row, its in zip(rows, clean, strict=True)]
     return CertifyResult(
         certified_accuracy=tuple(at_radius(rows, r) for r in shown),
         images=len(rows),
         abstained=predictions.count(None),
+        unfinished=sum(not row.finished for row in rows),
         draws=sum(row.draws for row in rows),
         queries=settings.queries and client.queries,
         clean_accuracy=None if images.labels is None else accuracy(clean, images.labels),
@@ -145,7 +155,10 @@ def certify(settings: CertifySettings) -> CertifyResult:
         classifier=smoothed.description,
         artefact=None if file.run.artefact is None else Path(file.run.artefact),
         out=path,
-        notes=notes_on(smoothed, data, clean, predictions, file.run.started, settings.seed),
+        notes=(
+            *about_unfinished(rows),
+            *notes_on(smoothed, data, clean, seen, file.run.started, settings.seed),
+        ),
         certificates=rows,
     )
 
@@ -168,75 +181,20 @@ def _begin(
     smoothed: Smoothed,
     data: Sample,
 ) -> CertificateFile:
-    """The file, with a secret for each image that lacks a row. Only now are those drawn."""
+    """The file, with a row for each image, and a secret for each new one. Only now is it drawn."""
     file = CertificateFile(path, run, {})
     if earlier is not None:
         file = earlier.file_for(run, smoothed, data.rounded, settings.seed is not None)
     beside = path and path.with_name(f"{path.name}.onnx")
     artefact = smoothed.artefact(beside, replace=settings.overwrite)
-    keys = map(image_key, data.places.tolist(), (each.hex() for each in data.images.digests))
-    fresh = {key: new_secret("noise", settings.seed).hex() for key in keys}
-    missing = (key for key, at in zip(fresh, data.places, strict=True) if at not in file.rows)
+    rounds, fresh = Rounds(file, smoothed, data, settings.norm), {}
+    for index in rounds.unfinished():
+        if index not in file.rows or not file.rows[index].draws:
+            file.rows[index] = rounds.abstention(index)
+        fresh[image_key(index, file.rows[index].image)] = new_secret("noise", settings.seed).hex()
     file.rewrite(
-        unfinished={key: fresh[key] for key in missing} | file.run.unfinished,
+        unfinished=fresh | file.run.unfinished,
         artefact=artefact and str(artefact),
         queries=_paid(smoothed.client),
     )
     return file
-
-
-def _fill(
-    file: CertificateFile,
-    settings: CertifySettings,
-    smoothed: Smoothed,
-    data: Sample,
-    group: ProcessGroup,
-) -> None:
-    run, images, norm = file.run, data.images, settings.norm
-    places = {index: at for at, index in enumerate(data.places.tolist())}
-    labels = [None] * len(images) if images.labels is None else images.labels.tolist()
-    converted, files, sampler = conversions(images), images.files, smoothed.sampler
-
-    @cache
-    def proof_to(radii: tuple[float, ...]) -> Proof:
-        return proof_of_reachable(
-            sampler, norm, images.dimension, radii, run.most_draws, settings.alpha
-        )
-
-    def proof_of(at: int) -> Proof:
-        """A picture that was enlarged needs a larger radius at the model's input."""
-        return proof_to(tuple(converted[at].needed(each, norm) for each in run.radii or ()))
-
-    def job_for(index: int) -> Job:
-        at = places[index]
-        image: Batch = images.batch(slice(at, at + 1))[0]
-        if image_digest(image) != images.digests[at]:
-            raise RunError(f"image {index} of {images.name} changed during the run")
-        secret = bytes.fromhex(run.unfinished[image_key(index, images.digests[at].hex())])
-        rule = with_thresholds(proof_of(at).sample(labels[at]), run.zeta, run.iota)
-        return Job(index, image, rule, secret)
-
-    def work(indices: Iterable[int], most_open: int | None) -> Iterator[Certificate]:
-        most_draws = len(missing) * run.most_draws
-        for index, verdict in smoothed.sample(map(job_for, indices), most_draws, most_open):
-            radius, bound = proof_of(at := places[index]).radius(verdict)
-            yield Certificate(
-                index=index,
-                label=labels[at],
-                prediction=verdict.prediction,
-                radius=converted[at].radius(radius, norm),
-                model_input_radius=radius if converted[at].changes else None,
-                bound=bound,
-                draws=verdict.draws,
-                probability=verdict.probability,
-                image=images.digests[at].hex(),
-                file=files[at] if files else None,
-                run=run.tags[0],
-                time=run.started and now(),
-            )
-
-    missing = [index for index in places if index not in file.rows]
-    with progress("Certifying", len(images), len(images) - len(missing)) as advance:
-        for row in share_out(missing, work, group) if missing else ():
-            file.add(row)
-            advance(1)

@@ -38,10 +38,11 @@ class Earlier:
 
     def check_images(self, exact: Images, rounded: Images) -> None:
         """A row may be about either conversion of a picture, since version 1 always rounded."""
-        places = np.array([row.index for row in self.rows], np.int64)
+        rows = [row for row in self.rows if row.draws]
+        places = np.array([row.index for row in rows], np.int64)
         same = np.all(np.r_[places, self.canary_images()] < len(exact))
         known = exact.subset(places if same else places[:0])
-        for row, image, at in zip(self.rows if same else (), known.digests, places, strict=False):
+        for row, image, at in zip(rows if same else (), known.digests, places, strict=False):
             label = None if exact.labels is None else exact.labels[at]
             same &= row.label == label and (
                 row.image == image.hex() or row.image == rounded.subset(at[None]).digests[0].hex()
@@ -85,8 +86,8 @@ class Earlier:
                 f"certmark cannot tell whether {self.path} is about this function; choose another "
                 "out, or give the function a name with load_model(function, name=...)"
             )
-        if rows:
-            log.info("Resuming: %s already holds %d images", self.path, len(rows))
+        if done := sum(row.finished for row in rows):
+            log.info("Resuming: %s already holds %d images", self.path, done)
         return CertificateFile(self.path, before, {row.index: row for row in rows})
 
 

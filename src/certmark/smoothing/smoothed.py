@@ -1,5 +1,8 @@
 """The smoothed classifier that `certify` proves things about, and `predict` and `serve` run."""
 
+import math
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -23,7 +26,7 @@ from certmark.noise import Sampler, SplitSampler, sampler_for
 from certmark.settings.smoothing import Smoothing
 from certmark.smoothing.counters import VoteCounter, counter_for, votes_at_once
 from certmark.smoothing.description import Description, describe
-from certmark.smoothing.engine import Job, sample_all
+from certmark.smoothing.engine import Job, Standing, sample_all
 from certmark.smoothing.tuning import fastest
 from certmark.stats.stopping import Verdict
 
@@ -32,6 +35,7 @@ TELLING = 16
 of them if the model gives scores, which show more than labels do."""
 
 _FIXED = 24
+_SECONDS_UNCHECKED = 10  # where queries are free
 _PIXELS_WORTH_TUNING = 2**32  # some ten seconds of votes, against one of timing
 
 
@@ -116,17 +120,41 @@ class Smoothed:
         own = (each for each in model.files[:1] if read_graph_with(each, model.runtime.sha256))
         return next(own, None) or save_graph(model.runtime.graph, path, replace=replace)
 
-    def sample(
-        self, jobs: Iterable[Job], most_draws: int, most_open: int | None = None
-    ) -> Iterator[tuple[int, Verdict]]:
+    def sample(self, jobs: Iterable[Job], most_draws: int) -> Iterator[tuple[int, Verdict]]:
+        """Each job's place and verdict, as it finishes."""
+        standings = self.standings(jobs, most_draws)
+        return ((each.place, each.verdict) for each in standings if each.votes is None)
+
+    def standings(
+        self, jobs: Iterable[Job], most_draws: int, each: int = 1, deadline: float = math.inf
+    ) -> Iterator[Standing]:
+        """Each is held back until the canaries show that its votes were this model's.
+
+        They are sent once for every job: when it ends, or sooner by the share of `each` drawn.
+        """
+        standings = sample_all(jobs, self._fastest_counter(most_draws), deadline)
+        if self.client.runtime.graph is not None:
+            yield from standings
+            return
+        held, shares, work, checked = dict[int, Standing](), Counter[int](), 0, time.monotonic()
+        for standing in standings:
+            held[standing.place] = standing
+            share = each if standing.votes is None else min(standing.draws, each - 1)
+            work, shares[standing.place] = work + share - shares[standing.place], share
+            overdue = not self.client.pays and time.monotonic() > checked + _SECONDS_UNCHECKED
+            if work >= each or overdue:
+                yield from self._vouched_for(held)
+                work, checked = work % each, time.monotonic()
+        yield from self._vouched_for(held)
+
+    def _vouched_for(self, held: dict[int, Standing]) -> list[Standing]:
         count = len(self._canaries)
         latest = np.arange(count - TELLING // (1 if self.expected.labels_only else 2), count)
-        for index, verdict in sample_all(jobs, self._fastest_counter(most_draws), most_open):
-            if self.client.runtime.graph is None and not self._answers_as_expected(latest):
-                raise ModelChanged(
-                    "the model's answers changed during the run, so nothing can be proved about it"
-                )
-            yield index, verdict
+        if held and not self._answers_as_expected(latest):
+            raise ModelChanged(
+                "the model's answers changed during the run, so nothing can be proved about it"
+            )
+        return [held.pop(place) for place in list(held)]
 
     def _refuse_unprovable(self, client: Client, precision: str) -> None:
         if client.runtime.mixes_images:

@@ -9,8 +9,11 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from scipy.special import betainc, ndtr, ndtri
 
 from certmark.stats.binomial import lower_bound, upper_tail
@@ -36,6 +39,33 @@ class Verdict:
     draws: int
     safe_levels: int = 0
     """Under splitting noise: the answer holds while pixels move by this many levels in all."""
+
+
+class Pause(int):
+    """A request for draws that can wait, because `verdict` holds without them."""
+
+    verdict: Verdict
+    worth: float
+    """Roughly what each further draw adds to the number of radii that are shown."""
+
+    def __new__(cls, draws: int, verdict: Verdict, worth: float) -> "Pause":
+        pause = super().__new__(cls, draws)
+        pause.verdict, pause.worth = verdict, worth
+        return pause
+
+
+def likely_draws(sampling: Sampling[Verdict], share: float) -> int:
+    """How many a rule takes if class 0 gets just this share of the votes."""
+    drawn, votes, wanted = 0, 0, next(sampling)
+    while True:
+        drawn += wanted
+        more = round(share * drawn) - votes
+        votes += more
+        rest = wanted - more
+        try:
+            wanted = sampling.send(Votes({0: more, 1: rest // 2, 2: rest - rest // 2}))
+        except StopIteration:
+            return drawn
 
 
 def selection_draws(draws: int) -> int:
@@ -82,10 +112,8 @@ class CertifyRule:
         self._majority = majority
         self._targets = sorted(targets)
         self.plan = plan or Plan.of(draws - self._selection, alpha, [majority, *targets])
-        self._votes_needed = {
-            band.top: _votes_to_show(band.top, self.plan.looks[-1], band.alphas[-1])
-            for band in self.plan.bands[:-1]
-        }
+        self._looks = np.array(self.plan.looks)
+        self._votes_needed = cache(self._votes_to_show)
 
     def can_succeed(self) -> bool:
         return self.plan.best_possible() >= max([self._majority, *self._targets])
@@ -93,44 +121,52 @@ class CertifyRule:
     def sample(self, label: int | None) -> Sampling[Verdict]:
         """A `label` can cut the sampling short when the image is already wrong, and no more."""
         candidate, selection = yield from choose_candidate(self._selection)
-        bound = RunningBound(self.plan)
-        votes = drawn = 0
-        for look, draws in enumerate(self.plan.looks):
-            votes += (yield draws - drawn)[candidate]
-            drawn = draws
+        bound, right = RunningBound(self.plan), label in (None, candidate)
+        votes, wanted = 0, self.plan.looks[0]
+        for look, drawn in enumerate(self.plan.looks):
+            votes += (yield wanted)[candidate]
             bound.observe(look, votes)
-            if not self._worth_more(bound.value, votes, drawn, label in (None, candidate)):
+            verdict = Verdict(candidate, bound.value, selection + drawn)
+            if bound.value < self._majority:
+                verdict = Verdict(None, 0.0, verdict.draws)
+            if (worth := self._worth_of_more(bound.value, votes, look, right)) is None:
                 break
-        if bound.value < self._majority:
-            return Verdict(None, 0.0, selection + drawn)
-        return Verdict(candidate, bound.value, selection + drawn)
+            wanted = Pause(self.plan.looks[look + 1] - drawn, verdict, worth * right)
+        return verdict
 
-    def _worth_more(self, bound: float, votes: int, drawn: int, may_be_right: bool) -> bool:
+    def _worth_of_more(self, bound: float, votes: int, look: int, right: bool) -> float | None:
+        """None: too little to go on."""
+        drawn, named = self.plan.looks[look], bound >= self._majority
         if drawn == self.plan.looks[-1]:
-            return False
-        if bound < self._majority:
-            if not self._within_reach(self._majority, votes, drawn):
-                return False
-            if drawn < _DRAWS_FOR_A_PREDICTION:
-                return True
-        if not may_be_right:
-            return False
-        if not self._targets:
-            return bound < self._majority or self._gain_is_large(bound, votes, drawn)
-        target = next((target for target in self._targets if target > bound), None)
-        return target is not None and self._within_reach(target, votes, drawn)
+            return None
+        if not right and (named or drawn >= _DRAWS_FOR_A_PREDICTION):
+            return None
+        if named and not self._targets:
+            return 1 / drawn if self._gain_is_large(bound, votes, drawn) else None
+        goals = self._targets
+        if not named and (not goals or drawn < _DRAWS_FOR_A_PREDICTION):
+            goals = [self._majority]
+        if (goal := next((each for each in goals if each > bound), None)) is None:
+            return None
+        chances = self._chances(goal, votes, look)
+        if chances[-1] < _HOPELESS and votes < drawn:
+            return None
+        return float(np.max(chances / (self._looks[look + 1 :] - drawn)))
 
-    def _within_reach(self, target: float, votes: int, drawn: int) -> bool:
-        """Roughly the chance that the draws left bring the votes that the last look needs."""
-        left = self.plan.looks[-1] - drawn
-        rate = (self._votes_needed[target] - votes) / left
-        if not 0 < rate <= 1:
-            return rate <= 0
+    def _chances(self, target: float, votes: int, look: int) -> NDArray[np.float64]:
+        """Roughly the chance that each later look has the votes that show `target`."""
+        drawn, later = self.plan.looks[look], self._looks[look + 1 :]
+        rate = (self._votes_needed(target)[look + 1 :] - votes) / (later - drawn)
         # Jeffreys' posterior, widened for the chance in the draws to come.
-        weight = left / self.plan.looks[-1]
-        misses = drawn - votes
-        chance = betainc((misses + 0.5) * weight, (votes + 0.5) * weight, 1 - rate)
-        return bool(chance >= _HOPELESS or misses == 0)
+        weight = (later - drawn) / later
+        shapes = (drawn - votes + 0.5) * weight, (votes + 0.5) * weight
+        chances: NDArray[np.float64] = betainc(*shapes, np.clip(1 - rate, 0, 1))
+        return chances
+
+    def _votes_to_show(self, target: float) -> NDArray[np.int64]:
+        alphas = next(band.alphas for band in self.plan.bands if band.top >= target)
+        looks = zip(self.plan.looks, alphas, strict=True)
+        return np.array([_fewest_votes(target, draws, alpha) for draws, alpha in looks])
 
     def _gain_is_large(self, bound: float, votes: int, drawn: int) -> bool:
         last = self.plan.looks[-1]
@@ -139,9 +175,11 @@ class CertifyRule:
         return then - now > max(_SMALL_GAIN * then, _SMALL_GAIN_IN_SIGMAS * self._typical_radius)
 
 
-def _votes_to_show(probability: float, draws: int, alpha: float) -> int:
-    """The fewest votes whose bound reaches `probability`; more than `draws` if none does."""
-    return bisect_left(range(draws + 1), probability, key=lambda k: lower_bound(k, draws, alpha))
+def _fewest_votes(probability: float, draws: int, alpha: float) -> int:
+    """That show `probability`; more than `draws` if none do."""
+    if alpha == 0:
+        return draws + 1
+    return bisect_left(range(draws + 1), -alpha, key=lambda k: -upper_tail(k, draws, probability))
 
 
 class PredictRule:
