@@ -31,9 +31,8 @@ def wait_until(condition):
         time.sleep(0.01)
 
 def crash(rank):
-    if rank == 0:
-        wait_until(lambda: rows() < 35)  # or torchrun ends it
-    elif rows():
+    if rank == 1 and sent(1) > 5000:
+        wait_until(rows)
         os.kill(os.getpid(), signal.SIGKILL)
 
 def keep_pace(rank, share):

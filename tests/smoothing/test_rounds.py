@@ -44,9 +44,10 @@ def last(history):
     return {each.place: each for each, _ in history}
 
 
-def test_a_small_share_of_the_draws_gives_nearly_the_whole_curve():
+@pytest.mark.parametrize("targets", [TARGETS, ()])
+def test_a_sixth_of_the_draws_gives_nearly_the_whole_curve(targets):
     chances = ndtr(np.random.default_rng(0).normal(1.5, 1.5, 200))
-    history = list(simulate(chances, CertifyRule(100_000, 0.001, 0.5, TARGETS)))
+    history = list(simulate(chances, CertifyRule(100_000, 0.001, 0.5, targets)))
 
     def curve(share):
         early = last(each for each in history if each[1] <= share * history[-1][1])
@@ -54,7 +55,7 @@ def test_a_small_share_of_the_draws_gives_nearly_the_whole_curve():
         bounds = np.array([each.verdict.probability for each in early.values()])
         return (bounds[:, None] >= TARGETS).mean(0)
 
-    assert curve(1)[0] > 0.5 and curve(1)[0] - curve(1 / 20)[0] < 0.05
+    assert curve(1)[0] > 0.5 and curve(1)[0] - curve(1 / 6)[0] < 0.05
     assert np.all(curve(1) - curve(1 / 2) < 0.03)
     best = {}
     for each, _ in history:

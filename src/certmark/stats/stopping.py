@@ -28,6 +28,8 @@ _DRAWS_FOR_A_PREDICTION = 1000  # spent on naming the class where no radius is t
 _HOPELESS = 0.02  # give up on a target when the chance of reaching it falls below this
 _SMALL_GAIN = 0.05  # of the radius
 _SMALL_GAIN_IN_SIGMAS = 0.02
+_REPORTED = ndtr([1.0, 2.0, 3.0]).tolist()  # without targets, the radii of these are shown
+_WORTH_OF_RADIUS = 0.1  # about the σ that a radius gains when the draws grow e-fold
 
 
 @dataclass(frozen=True)
@@ -142,16 +144,20 @@ class CertifyRule:
         if not right and (named or drawn >= _DRAWS_FOR_A_PREDICTION):
             return None
         if named and not self._targets:
-            return 1 / drawn if self._gain_is_large(bound, votes, drawn) else None
+            if not self._gain_is_large(bound, votes, drawn):
+                return None
+            mark = next((each for each in _REPORTED if each > bound), 1.0)
+            return _WORTH_OF_RADIUS / drawn + self._worth(self._chances(mark, votes, look), look)
         goals = self._targets
         if not named and (not goals or drawn < _DRAWS_FOR_A_PREDICTION):
             goals = [self._majority]
         if (goal := next((each for each in goals if each > bound), None)) is None:
             return None
         chances = self._chances(goal, votes, look)
-        if chances[-1] < _HOPELESS and votes < drawn:
-            return None
-        return float(np.max(chances / (self._looks[look + 1 :] - drawn)))
+        return None if chances[-1] < _HOPELESS and votes < drawn else self._worth(chances, look)
+
+    def _worth(self, chances: NDArray[np.float64], look: int) -> float:
+        return float(np.max(chances / (self._looks[look + 1 :] - self._looks[look])))
 
     def _chances(self, target: float, votes: int, look: int) -> NDArray[np.float64]:
         """Roughly the chance that each later look has the votes that show `target`."""
