@@ -19,11 +19,15 @@ from torch import nn
 
 import certmark
 from certmark import InputError, RunError
+from certmark.data.loading import open_data
+from certmark.data.pictures import unrounded
+from certmark.data.request import Request
 from certmark.models.answers import Answers
 from certmark.models.canaries import Expectation
 from certmark.noise import parse_noise, sampler_for
+from certmark.randomness import new_secret
 from certmark.smoothing import engine
-from certmark.smoothing.certificates import read_certificates
+from certmark.smoothing.certificates import RunOfVersion1, Terms, read_certificates
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 PLANE = half_space([1, 1, 1, 1], 0.3)
@@ -301,3 +305,72 @@ def test_a_file_of_version_1_resumes_with_its_rows_and_new_noise(tmp_path, secre
     assert result.classifier.sha256 == old.classifier.sha256 and result.artefact.exists()
     assert old.secret not in {secret for _, secret in secrets_used} | {out.read_text()}
     assert json.loads(out.read_text().splitlines()[0])["version"] == 2
+
+
+def pictures_in(folder, pictures):
+    folder.mkdir()
+    for number, picture in enumerate(pictures):
+        picture.save(folder / f"{number}.png")
+    return folder
+
+
+@pytest.mark.parametrize("smaller", ["size", "channels"])
+def test_rows_are_not_lent_to_smaller_pictures_with_the_same_input(tmp_path, smaller):
+    """Their radius is a half, or 1/√3, of what the rows say."""
+    side, channels = (2, 1) if smaller == "size" else (4, 3)
+    small = Image.fromarray(grey(1, side)[0])
+    large = small.resize((4, 4)).convert("L" if channels == 1 else "RGB")
+    plane = Counting(half_space([1] * 16 * channels, 0.3))
+    model = certmark.load_model(plane, name="p", input_shape=(channels, 4, 4))
+    run = {"out": tmp_path / "rows", **RUN}
+    first = certmark.certify(model, pictures_in(tmp_path / "large", [large]), **run)
+    with pytest.raises(InputError, match="other images"):
+        certmark.certify(model, pictures_in(tmp_path / "small", [small]), **run)
+    assert certmark.certify(model, tmp_path / "large", **run).certificates == first.certificates
+
+
+def test_rows_of_version_1_about_rounded_pictures_are_proved_again(tmp_path):
+    """The model reads the rounding of the resize, which today's classifier does not do."""
+    random, out = np.random.default_rng(0), tmp_path / "rows"
+    uneven = Image.fromarray(random.integers(256, size=(24, 24), dtype=np.uint8))
+    folder = pictures_in(tmp_path / "data", [uneven, Image.fromarray(grey(1, 24)[0])])
+    rounded = open_data(folder, Request((1, 48, 48))).load(None, ["all"])
+    before, now = (torch.from_numpy(each.batch()[0]) for each in (rounded, unrounded(rounded)))
+
+    def rounding(images):
+        return (((images - (before + now) / 2) * (before - now)).sum((1, 2, 3)) > 0).long()
+
+    model = certmark.load_model(rounding, name="p", input_shape=(1, 48, 48))
+    run = {"noise": "gaussian:0.01", "draws": 300, "seed": 0}
+    old = certmark.certify(model, rounded.batch(), out=out, **run).certificates
+    terms = read_certificates(out)[0].model_dump(include=set(Terms.model_fields)) | {"version": 1}
+    secret = new_secret("noise", 0).hex()
+    header = RunOfVersion1(**terms, secret=secret, canary_scores=((),))
+    records = header, *(row.model_copy(update={"run": header.tags[0]}) for row in old)
+    out.write_text(stored := "".join(each.model_dump_json() + "\n" for each in records))
+
+    for _ in range(2):
+        redone, kept = certmark.certify(model, folder, out=out, **run).certificates
+        assert (old[0].prediction, redone.prediction) == (1, 0)
+        assert (kept.run, kept.model_input_radius) == (header.tags[0], old[1].radius)
+        assert 0.4 < kept.radius / old[1].radius < 0.5
+    assert certmark.predict(model, folder, **run).predictions[0] == 0
+    assert [each.read_text() for each in tmp_path.glob("rows.*.old")] == [stored]
+
+
+def test_votes_bought_just_before_a_swap_was_found_are_not_used_after_a_rollback(tmp_path):
+    out, run = tmp_path / "rows", {"noise": "gaussian:0.05", "radii": [0], "queries": 10_000}
+
+    def certify(answer):
+        model = certmark.load_model(answer, name="api")
+        return certmark.certify(model, grey(1), out=out, draws=1000, seed=0, **run)
+
+    def other(images):
+        return PLANE(images).flip(1)
+
+    breaks_at_the_canaries = Counting(other, breaks_after=48)
+    with pytest.raises(KeyboardInterrupt):
+        certify(lambda images: (breaks_at_the_canaries if out.exists() else PLANE)(images))
+    with pytest.raises(InputError, match="another model"):
+        certify(other)
+    assert certify(Counting(PLANE)).certificates[0].prediction == 1

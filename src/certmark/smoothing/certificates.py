@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
+from certmark.data.conversion import Conversion
 from certmark.errors import InputError, reading, require_known_version
 from certmark.files import write_atomically
 from certmark.models.answers import Answers
@@ -146,6 +147,12 @@ class Certificate(Record):
     @property
     def finished(self) -> bool:
         return self.votes is None
+
+    def carried(self, how: Conversion, norm: float) -> "Certificate":
+        """With its radius at the model's input carried back through this conversion."""
+        at_input = self.radius if self.model_input_radius is None else self.model_input_radius
+        radius, kept = how.radius(at_input, norm), at_input if how.changes else None
+        return self.model_copy(update={"radius": radius, "model_input_radius": kept})
 
 
 def image_key(index: int, image: str) -> str:

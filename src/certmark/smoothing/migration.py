@@ -1,7 +1,8 @@
 """Going on from a certificate file of version 1.
 
 Its secret may have been read, so none of its noise is used again. Its radii were in the pixels of
-the model's input, and are carried back to the caller's.
+the model's input, and are carried back to the caller's. It rounded a resized picture to 8 bits,
+which can move it further than its radius, so such a row says nothing of the unrounded picture.
 """
 
 import io
@@ -14,13 +15,16 @@ import torch
 from scipy.stats import binom
 
 from certmark.data.images import Images, Shape
-from certmark.data.pictures import conversions
+from certmark.data.pictures import conversions, unrounded
 from certmark.errors import reading
+from certmark.files import write_atomically
 from certmark.models.canaries import Expectation, fixed_canaries
 from certmark.models.classifier import Classifier
 from certmark.models.client import settled
 from certmark.models.conversion import ScoresOnly, example_input, quietly, without_paths
 from certmark.models.runtimes.pytorch import evaluating
+from certmark.noise import GridSampler
+from certmark.progress import log
 from certmark.randomness import derive_seed, digest, new_secret
 from certmark.smoothing.certificates import Certificate, Run, RunOfVersion1, Terms
 from certmark.smoothing.smoothed import Smoothed
@@ -89,14 +93,20 @@ def is_same_model(
     return bool(binom.cdf(kept, _FRESH_VOTES, chance) > _FALSE_ALARM)
 
 
-def upgraded_rows(rows: list[Certificate], images: Images, norm: float) -> list[Certificate]:
-    """`images` are as version 1 made them, rounded to 8 bits."""
-    how = conversions(images.subset(np.array([row.index for row in rows], np.int64)))
-    return [
-        row.model_copy(
-            update={"radius": c.radius(row.radius, norm), "model_input_radius": row.radius}
-        )
-        if c.changes
-        else row
-        for row, c in zip(rows, how, strict=True)
-    ]
+def upgraded_rows(
+    path: Path, old: RunOfVersion1, rows: list[Certificate], smoothed: Smoothed, images: Images
+) -> list[Certificate]:
+    """Those that are about today's classifier. `images` are as version 1 made them.
+
+    The rest all go, whatever they say: to choose among them would give an image two chances.
+    """
+    images = images.subset(np.array([row.index for row in rows], np.int64))
+    exact = unrounded(images) if isinstance(smoothed.sampler, GridSampler) else images
+    found = zip(rows, exact.digests, conversions(exact), strict=True)
+    kept = [row.carried(how, float(old.norm)) for row, now, how in found if row.image == now.hex()]
+    if lost := len(rows) - len(kept):
+        copy = path.with_name(f"{path.name}.{old.tags[0]}.old")
+        write_atomically(copy, path.read_bytes(), private=True)
+        message = "Certifying %d resized pictures again, without rounding; the old rows are in %s."
+        log.warning(message, lost, copy)
+    return kept

@@ -1,5 +1,6 @@
 """What an earlier attempt at a certificate file left, and whether this run may add to it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from certmark.data.conversion import Conversion
 from certmark.data.images import Images, Indices, Shape
+from certmark.data.pictures import conversions
 from certmark.errors import InputError
 from certmark.files import has_progress
 from certmark.models.canaries import Expectation
@@ -26,6 +29,10 @@ from certmark.smoothing.certificates import (
 from certmark.smoothing.smoothed import ModelChanged, Smoothed
 
 
+class _AnswersChanged(InputError):
+    """The model may have been replaced before the last attempt ended, and given its last votes."""
+
+
 @dataclass(frozen=True)
 class Earlier:
     path: Path
@@ -37,18 +44,24 @@ class Earlier:
         return Earlier(path, *read_certificates(path)) if path and has_progress(path) else None
 
     def check_images(self, exact: Images, rounded: Images) -> None:
-        """A row may be about either conversion of a picture, since version 1 always rounded."""
+        """Pictures of two sizes can make the same input, and then they differ in radius."""
+        images = exact if isinstance(self.run, Run) else rounded  # version 1 always rounded
         rows = [row for row in self.rows if row.draws]
         places = np.array([row.index for row in rows], np.int64)
-        same = np.all(np.r_[places, self.canary_images()] < len(exact))
-        known = exact.subset(places if same else places[:0])
-        for row, image, at in zip(rows if same else (), known.digests, places, strict=False):
-            label = None if exact.labels is None else exact.labels[at]
-            same &= row.label == label and (
-                row.image == image.hex() or row.image == rounded.subset(at[None]).digests[0].hex()
-            )
-        if not same:
-            raise InputError(f"{self.path} is about other images or labels; {_CURE}")
+        if np.all(np.r_[places, self.canary_images()] < len(images)):
+            known = images.subset(places)
+            labels = [None] * len(rows) if known.labels is None else known.labels.tolist()
+            if all(map(self._is_about, rows, labels, known.digests, conversions(known))):
+                return
+        raise InputError(f"{self.path} is about other images or labels; {_CURE}")
+
+    def _is_about(self, row: Certificate, label: int | None, image: bytes, how: Conversion) -> bool:
+        now = row.carried(how, float(self.run.norm)) if isinstance(self.run, Run) else row
+        return (
+            (row.label, row.image) == (label, image.hex())
+            and row.model_input_radius == now.model_input_radius
+            and math.isclose(row.radius, now.radius)
+        )
 
     def canary_images(self) -> Indices:
         return np.array(self.run.canaries.images if isinstance(self.run, Run) else (), np.int64)
@@ -75,17 +88,19 @@ class Earlier:
         other = before.difference_from(run) or ("seed" if seeded and before.id != run.id else None)
         if isinstance(earlier, RunOfVersion1):
             same = other is None and migration.is_same_model(earlier, rows, smoothed, images)
-            rows = migration.upgraded_rows(rows, images, float(run.norm))
         else:
             expected = Expectation(earlier.canaries.like(now), smoothed.client.runtime.tolerance)
             same = other is None and expected.met_by(now)
         if not same:
-            raise InputError(f"{self.path} is from a run with another {other or 'model'}; {_CURE}")
+            refusal = InputError if other else _AnswersChanged
+            raise refusal(f"{self.path} is from a run with another {other or 'model'}; {_CURE}")
         if run.classifier.sha256 is None and run.classifier.name is None:
             raise InputError(
                 f"certmark cannot tell whether {self.path} is about this function; choose another "
                 "out, or give the function a name with load_model(function, name=...)"
             )
+        if isinstance(earlier, RunOfVersion1):
+            rows = migration.upgraded_rows(self.path, earlier, rows, smoothed, images)
         if done := sum(row.finished for row in rows):
             log.info("Resuming: %s already holds %d images", self.path, done)
         return CertificateFile(self.path, before, {row.index: row for row in rows})
@@ -113,7 +128,7 @@ def keeping_votes(client: Client, path: Path | None, earlier: Earlier | None) ->
             ledger.drop_answers()
         try:
             yield
-        except ModelChanged:
+        except (ModelChanged, _AnswersChanged):
             ledger.drop_answers()
             raise
     for done in votes, path.with_name(f"{path.name}.queries"):

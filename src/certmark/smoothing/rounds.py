@@ -135,8 +135,7 @@ class Rounds:
             index=index,
             label=self._labels[at],
             prediction=verdict.prediction,
-            radius=converted.radius(radius, self._norm),
-            model_input_radius=radius if converted.changes else None,
+            radius=radius,
             bound=bound,
             draws=draws,
             probability=verdict.probability,
@@ -145,4 +144,4 @@ class Rounds:
             run=run.tags[0],
             time=run.started and now(),
             votes=votes,
-        )
+        ).carried(converted, self._norm)
