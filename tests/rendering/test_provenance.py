@@ -1,5 +1,6 @@
 import hashlib
 import shlex
+from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -66,3 +67,8 @@ def test_the_command_repeats_each_kind_of_option_as_it_was_given():
         return Reporting(context).provenance().command
 
     assert app(given.split(), prog_name="certmark", standalone_mode=False) == f"certmark {given}"
+
+
+def test_a_key_is_not_hashed_since_it_changes_with_each_recipient():
+    key = str(Path(__file__).parents[1] / "samples" / "version-1" / "owner.key")
+    assert Provenance.now("verify", [("--key", key), ("--first", key)]).files == {}
