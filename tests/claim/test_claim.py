@@ -118,6 +118,13 @@ def failed_at(result):
     return result.checks[-1].name
 
 
+def test_a_claim_and_its_judging_can_be_estimated(court, honest, owner, data):
+    later = commit(court, owner.module, data, "later", estimate=True)
+    assert later.state.seconds > 0 and not later.claim.exists() and not later.key.exists()
+    asked = judged(court, honest, owner.module).verdict.queries
+    assert judged(court, honest, owner.module, estimate=True).queries == pytest.approx(asked, 0.5)
+
+
 def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, victim, cli):
     run = ["claim", "judge", owner.code, "--claim", honest.claim, "--key", honest.key]
     run += ["--authority", court.authority.root, "--judge", court.trust["judge"]]

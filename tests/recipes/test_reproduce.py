@@ -174,6 +174,7 @@ def test_the_thief_gets_images_that_the_owner_never_trains_on(tmp_path):
 def test_an_estimate_writes_nothing(sets, tmp_path):
     result = reproduce("nbcd-table-2", data=sets, out=tmp_path, estimate=True)
     assert result.estimated_seconds > 0 and not result.rows and not any(tmp_path.iterdir())
+    assert (result.seconds, result.queries) == (result.estimated_seconds, 0) and result.megabytes
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,9 @@ def test_every_way_in_gives_certifys_answers(client, owner, tmp_path):
         rows = certmark.certify(model, data, noise="splitting:0.1").certificates
         answers = outputs(client.post(INFER, json=body))
         assert answers["prediction"] == [row.prediction for row in rows] == LABELS.tolist()
-        assert answers["model_input_radius"] == [row.radius for row in rows]
+        assert answers["radius"] == [row.radius for row in rows]
+        at_input = [row.model_input_radius or row.radius for row in rows]
+        assert answers["model_input_radius"] == at_input
         assert min(answers["radius"]) > 0
     for how in {"content": files[0]}, {"files": {"file": ("a.png", files[0])}}:
         answer = client.post("/classify", **how).json()

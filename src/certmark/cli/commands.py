@@ -2,9 +2,10 @@
 
 import inspect
 import sys
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext, redirect_stdout
-from dataclasses import MISSING
+from dataclasses import MISSING, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
@@ -12,9 +13,11 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 
 import certmark
+from certmark.cli.estimate import describe_estimate, outputs_optional
 from certmark.cli.passphrases import passphrase_for
 from certmark.cli.reporting import Reporting
 from certmark.errors import InputError
+from certmark.estimates import Estimate
 from certmark.rendering.saving import as_json, as_saved
 from certmark.settings import Option, Setting, Settings
 from certmark.settings.common import MODEL, Overwrite
@@ -63,6 +66,7 @@ def command(
     def decorate(describe: Describe[Result]) -> Callable[..., None]:
         def invoke(context: typer.Context, **values: Any) -> None:
             given: dict[str, dict[str, Any]] = {group: {} for group in groups}
+            started, estimating = time.perf_counter(), values.get("estimate", False)
             for name, (group, each) in typed.items():
                 source = context.get_parameter_source(name)
                 if each.option.default or (source and source.name == "COMMANDLINE"):
@@ -85,18 +89,24 @@ def command(
             # Whatever the user's model prints must not end up in the JSON.
             with redirect_stdout(sys.stderr), ExitStack() as held:
                 with certmark.distributed() if settings.shared else nullcontext() as team:
-                    if team:
+                    if team and not estimating:
                         team.from_leader(lambda: reporting.take_page(held))
-                    else:
+                    elif not estimating:
                         reporting.take_page(held)
                     if "model" in given:
                         fields["model"] = _open_model(fields["model"], given["model"], given["url"])
                     if "key" in fields and any(each.name == "passphrase" for each in own):
-                        encrypt = fields.pop("encrypt", False)
+                        encrypt = fields.pop("encrypt", False) and not estimating
                         fields["passphrase"] = passphrase_for(Path(fields["key"]), encrypt=encrypt)
                     target = call or describe.__name__
                     function = attrgetter(target)(certmark) if isinstance(target, str) else target
+                    loading = time.perf_counter() - started
                     result = function(**fields, **({announces: show} if announces else {}))
+                if isinstance(result, Estimate):
+                    result = replace(result, seconds=round(result.seconds + loading, 1))
+                    lines = [as_json(result)] if values["json"] else describe_estimate(result)
+                    print(*lines, sep="\n", file=stdout)
+                    return
                 if not announces and (team is None or team.leads):
                     show(result)
             if succeeded and not succeeded(result):
@@ -123,6 +133,8 @@ def _parameter(name: str, setting: Setting) -> inspect.Parameter:
     if option.required or default is MISSING:
         default = inspect.Parameter.empty
     shown: dict[str, Any] = {"metavar": option.metavar or None, "help": option.help}
+    if setting.name == "estimate":
+        shown |= {"is_eager": True, "callback": outputs_optional}
     info = typer.Argument(**shown) if option.argument else typer.Option(setting.flag, **shown)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]

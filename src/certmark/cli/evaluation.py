@@ -1,12 +1,13 @@
 """The printing of `certmark demo`, `attack`, `audit-privacy`, `report` and `reproduce`."""
 
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
 import certmark
 from certmark.cli.commands import command
+from certmark.cli.estimate import describe_estimate
 from certmark.errors import InputError
+from certmark.estimates import Estimate
 from certmark.rendering.numbers import p_value_text, radius_text, score_text, share_with_interval
 from certmark.settings import Option
 from certmark.settings.evaluation import (
@@ -125,4 +126,4 @@ def reproduce(result: "ReproduceResult | _Listing") -> Iterator[str]:
         yield as_markdown(result)
         yield f"Wrote {', '.join(map(str, result.files))}."
     else:
-        yield f"What is left to do takes roughly {timedelta(seconds=result.estimated_seconds)}."
+        yield from describe_estimate(Estimate(result.estimated_seconds, 0, result.megabytes))

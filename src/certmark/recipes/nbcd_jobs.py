@@ -220,7 +220,7 @@ class NoiseShape(Job):
                 limit=self.images,
                 **lab.options,
             ).shapes
-            return shape.robust_score
+            return float(shape.robust_score)
 
         return {name: score(norm) for name, norm in NORMS.items()}
 

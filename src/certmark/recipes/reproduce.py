@@ -4,16 +4,15 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from datetime import timedelta
 from pathlib import Path
 
 from certmark.devices import choose_device
 from certmark.errors import InputError
 from certmark.files import check_output, has_content, output, write_atomically
-from certmark.progress import log
+from certmark.progress import duration_text, log
 from certmark.recipes.catalogue import RECIPES
 from certmark.recipes.datasets import Data
-from certmark.recipes.estimate import estimate_seconds
+from certmark.recipes.estimate import estimate
 from certmark.recipes.lab import Job, Lab, in_order
 from certmark.recipes.presentation import as_markdown, save_plot
 from certmark.recipes.recipe import Claim, Measured, Recipe, Row, Table, Unmeasured
@@ -33,7 +32,7 @@ def reproduce(settings: ReproduceSettings) -> ReproduceResult:
     `data` is a folder that holds the standard sets under their names; without it they are
     downloaded. Recipes with one `out` share their models, and a killed one resumes. A `trial`
     takes a few steps of everything, in a folder of its own, and judges nothing. With `estimate`,
-    only the time is worked out.
+    only `seconds`, `queries` and `megabytes` are worked out.
     """
     name, scale, trial, data = settings.name, settings.scale, settings.trial, settings.data
     if name not in RECIPES:
@@ -47,14 +46,14 @@ def reproduce(settings: ReproduceSettings) -> ReproduceResult:
 
     steps = _one_step_each(recipe, SCALES[scale]) if trial else []
     jobs = lab.unfinished([*steps, *recipe.jobs(sizes)])
-    seconds = round(estimate_seconds(jobs, lab))
-    log.info("%s: %d jobs to do, in roughly %s", name, len(jobs), timedelta(seconds=seconds))
+    seconds = (cost := estimate(jobs, lab, trains=settings.estimate)).seconds
+    log.info("%s: %d jobs to do, in roughly %s", name, len(jobs), duration_text(seconds))
     shrunk = tuple(_shrunk(recipe, sizes))
     result = ReproduceResult(
         name, recipe.title, scale, trial, recipe.measures, shrunk, seconds, recipe.columns
     )
     if settings.estimate:
-        return result
+        return replace(result, seconds=seconds, queries=cost.queries, megabytes=cost.megabytes)
     # With nothing left to do, the table that is there can be made again from the work that is kept.
     ours = (
         not jobs

@@ -33,3 +33,7 @@ class ReproduceResult:
     rows: tuple[Measured, ...] = ()
     claims: tuple[Verdict, ...] = ()
     files: tuple[Path, ...] = ()
+    seconds: float | None = None
+    """This and the rest are given by `estimate`, as for other jobs."""
+    queries: int | None = None
+    megabytes: int | None = None

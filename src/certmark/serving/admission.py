@@ -12,7 +12,7 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from certmark.models.endpoints.address import is_loopback
-from certmark.models.endpoints.wire import Message, unpacked
+from certmark.models.endpoints.wire import CappedBody, Message, TooLarge
 
 Result = TypeVar("Result")
 
@@ -39,22 +39,17 @@ def check_caller(request: Request, token: str | None) -> None:
 
 
 async def read_body(request: Request, most_bytes: int) -> Message:
-    def check(size: int) -> None:
-        if size > most_bytes:
-            raise HTTPException(413, f"the body is over the limit of {most_bytes:,} bytes")
-
-    check(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    body = CappedBody(most_bytes)
     try:
+        body.check(int(request.headers.get("content-length", 0)))
         async with asyncio.timeout(SECONDS_FOR_A_BODY):
             async for piece in request.stream():
-                body += piece
-                check(len(body))
+                body.add(piece)
+        return body.message(request.headers)
+    except TooLarge:
+        raise HTTPException(413, f"the body is over the limit of {most_bytes:,} bytes") from None
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {SECONDS_FOR_A_BODY} s") from None
-    message = unpacked(Message(bytes(body), request.headers), most_bytes)
-    check(len(message.body))
-    return message
 
 
 class Line:

@@ -10,8 +10,19 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, ParamSpec, TypeVar, dataclass_transform
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    dataclass_transform,
+    overload,
+)
 
+from certmark.estimates import Estimate
 from certmark.files import output
 
 Check = Callable[[str, Any], None]
@@ -89,21 +100,51 @@ class Settings:
         ]
 
 
+class Long(Settings):
+    """For a job that can take long. It has a rehearsal in `estimates/jobs.py`."""
+
+    _: KW_ONLY
+    estimate: Annotated[
+        bool, Option("", "Only estimate the time, queries and memory. Nothing is sent or written.")
+    ] = False
+
+
 P = ParamSpec("P")
 S = TypeVar("S", bound=Settings)
+L = TypeVar("L", bound=Long)
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 
 
-def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+class LongJob(Protocol[P, R_co]):
+    """No keyword can be added to a ParamSpec, so only a plain call has its arguments checked."""
+
+    @overload
+    def __call__(self, *args: Any, estimate: Literal[True], **kwargs: Any) -> Estimate: ...
+    @overload
+    def __call__(self, *args: Any, estimate: bool, **kwargs: Any) -> R_co | Estimate: ...
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+@overload
+def job(settings: Callable[P, L]) -> Callable[[Callable[[L], R]], LongJob[P, R]]: ...
+@overload
+def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]: ...
+def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R | Estimate]]:
     """Turns a function of one settings object into a public one that takes the fields.
 
     Bounds are checked first. Then the outputs are taken, and held until the job ends.
     """
 
-    def decorate(work: Callable[[S], R]) -> Callable[P, R]:
+    def decorate(work: Callable[[S], R]) -> Callable[P, R | Estimate]:
         @functools.wraps(work)
-        def public(*args: P.args, **kwargs: P.kwargs) -> R:
+        def public(*args: P.args, **kwargs: P.kwargs) -> R | Estimate:
             chosen = settings(*args, **kwargs)
+            if isinstance(chosen, Long) and chosen.estimate:
+                from certmark.estimates.jobs import estimate
+
+                return estimate(work.__name__, chosen)
             with ExitStack() as held:
                 if chosen.shared:
                     from certmark.process_group import current_group

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated
 
 from certmark.files import PathLike
-from certmark.settings import Option, Output, Settings
+from certmark.settings import Long, Option, Output, Settings
 from certmark.settings.common import (
     Afresh,
     Alpha,
@@ -30,7 +30,7 @@ PAGE = Output((".html", ".htm"))
 FEWEST_AUDITED = 200  # of each kind: half of them must be enough to show 1%
 
 
-class AttackSettings(Speed):
+class AttackSettings(Speed, Long):
     """Attack your own marked model, to see what the mark survives."""
 
     model: Model
@@ -72,7 +72,7 @@ class AttackSettings(Speed):
     seed: Seed = None
 
 
-class AuditPrivacySettings(Speed):
+class AuditPrivacySettings(Speed, Long):
     """Measure how well answers reveal which images were trained on."""
 
     model: Model
@@ -150,7 +150,7 @@ class ReproduceSettings(Speed):
     trial: Annotated[
         bool, Option("", "Take a few steps of everything, only to see that it runs.")
     ] = False
-    estimate: Annotated[bool, Option("", "Only estimate the time.")] = False
+    estimate: Annotated[bool, Option("", "Only estimate the time and memory.")] = False
 
 
 class DemoSettings(Speed):

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated
 
 from certmark.files import PathLike
-from certmark.settings import Option, Output, Settings
+from certmark.settings import Long, Option, Output, Settings
 from certmark.settings.common import (
     Afresh,
     Alpha,
@@ -60,7 +60,7 @@ class Smoothing(Speed):
     ] = None
 
 
-class PredictSettings(Smoothing):
+class PredictSettings(Smoothing, Long):
     """Give the smoothed classifier's answers, or abstain."""
 
     data: Data

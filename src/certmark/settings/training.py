@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated
 
 from certmark.files import PathLike
-from certmark.settings import Option, Output
+from certmark.settings import Long, Option, Output
 from certmark.settings.common import (
     ChosenNoise,
     Data,
@@ -29,7 +29,7 @@ Consistency = Annotated[
 ]
 
 
-class Training(Speed):
+class Training(Speed, Long):
     _: KW_ONLY
     epochs: Annotated[int | None, Option("N", "Passes over the images.", at_least(1))] = None
     mirror: Annotated[bool, Option("", "Also train on mirror images (photos, not text).")] = False

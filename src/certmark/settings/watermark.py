@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from certmark.errors import InputError
 from certmark.files import PathLike
-from certmark.settings import Option, Output, Settings
+from certmark.settings import Long, Option, Output, Settings
 from certmark.settings.common import (
     Alpha,
     Cap,
@@ -37,7 +37,7 @@ Encrypt = Annotated[
 ]
 
 
-class NewKey(Speed):
+class NewKey(Speed, Long):
     """What decides a key's probes, for `mark` and for a claim alike."""
 
     model: Model
@@ -112,7 +112,7 @@ class MarkCommand(MarkSettings):
     encrypt: Encrypt = False
 
 
-class Querying(Speed):
+class Querying(Speed, Long):
     """How a suspect is asked, by an owner or a judge."""
 
     model: Model

@@ -64,7 +64,9 @@ class OpenInference(Protocol):
                 "the endpoint changed to another version of its model during the run; "
                 "name one, as /v2/models/NAME/versions/N"
             )
-        return answers_among(outputs, images, self.settings.output_name)
+        # In the replies of `certmark serve`, the radii would pass for scores.
+        served = "prediction" if {"prediction", "abstained", "radius"} <= outputs.keys() else None
+        return answers_among(outputs, images, self.settings.output_name or served)
 
 
 def _without_verb(match: re.Match[str]) -> str:

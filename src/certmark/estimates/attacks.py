@@ -1,0 +1,126 @@
+"""Rehearsals of `attack` and `audit-privacy`."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from certmark.attacks.attack import _choose
+from certmark.attacks.table import ATTACKS
+from certmark.attacks.thief import Thief
+from certmark.data.holdout import divide, every_nth
+from certmark.data.loading import FOR_TRAINING
+from certmark.data.sampling import limited
+from certmark.errors import CertmarkError, InputError
+from certmark.estimates import training, watermark
+from certmark.estimates.rehearsal import Rehearsal, TimedTrainer
+from certmark.estimates.smoothing import vote
+from certmark.estimates.stand_ins import USUAL_CLASSES, StandIn, may_charge, repeated
+from certmark.models.classifier import Classifier
+from certmark.models.client import Client, settled
+from certmark.models.loading import as_classifier
+from certmark.noise import parse_noise, sampler_for
+from certmark.settings.evaluation import AttackSettings, AuditPrivacySettings
+from certmark.settings.training import DistilSettings, HardenSettings
+from certmark.settings.watermark import MarkSettings
+from certmark.smoothing.smoothed import queries_for_checks
+from certmark.training.train import labelled
+from certmark.training.trainer import Trainer
+from certmark.watermark.key_file import open_key
+from certmark.watermark.schemes import scheme_of_key
+from certmark.watermark.verify import verify
+
+_BATCH = 64  # the thief gets one batch of each kind of image, and its steps are scaled up
+
+
+@dataclass(frozen=True)
+class _TimedThief(Thief):
+    timed: TimedTrainer
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.timed
+
+
+def attack(settings: AttackSettings, rehearsal: Rehearsal) -> None:
+    model = as_classifier(settings.model, device := settings.device)
+    if model.runtime.address:
+        raise InputError("attack needs the model's own file; test an endpoint with `verify`")
+    division = labelled(divide(rehearsal.splits(model.open_data(settings.data)), None), "attack")
+    own, shape = every_nth(division.train, 3)[0], division.train.shape
+    new, test = every_nth(division.held_out, 2)
+    if settings.images is not None:
+        source = rehearsal.splits(model.open_data(settings.images, labels=False))
+        new, test = source.load(None, FOR_TRAINING), division.held_out
+    model = replace(model, spec=model.spec.updated({"input_shape": shape}))
+    names, _ = _choose(settings.attacks, model)
+    rehearsal.hash(own, new, test)
+    rehearsal.ask(model, shape, len(test), None)
+
+    key = open_key(settings.key, settings.passphrase)
+    free = StandIn(model.classes or USUAL_CLASSES).like(model) if may_charge(model, None) else model
+    with rehearsal.times(len(names) + len(settings.innocent)):
+        suspect = StandIn(USUAL_CLASSES).like(model)
+        asks = not scheme_of_key(key.scheme, settings.scheme).white_box
+        judged = len(test) + (verify(suspect, key, scheme=settings.scheme).queries if asks else 0)
+    for each in settings.innocent:
+        rehearsal.ask(as_classifier(each, device), shape, judged, None)
+
+    few = repeated(limited(own, _BATCH)[0], _BATCH)
+    own_arch = model.card and model.card.architecture
+    arch = settings.arch or ("lenet" if own_arch == "small-cnn" else "small-cnn")
+    free, epochs = settled(free, few.batch()), settings.epochs
+    copying: dict[str, Any] = {"arch": arch, "epochs": max(1, epochs // 2), "device": device}
+
+    def run(name: str) -> Classifier:
+        """Three attacks are whole jobs, which are rehearsed as such."""
+        if name == "overwrite":
+            watermark.mark(MarkSettings(model, own, key="", device=device), rehearsal)
+            return model
+        if name == "data-free":
+            count = max(500, 2 * len(new))
+            return training.distil(DistilSettings(model, queries=count, **copying), rehearsal)
+        if name == "harden":
+            how = HardenSettings(model, "gaussian:1", images=new, queries=len(new), **copying)
+            return training.harden(how, rehearsal)
+        scale = max(1, len(own if ATTACKS[name].needs_weights else new) // _BATCH)
+        trainer = TimedTrainer(model.runtime.device, rehearsal=rehearsal, scale=scale)
+        thief = _TimedThief(free, few, few, None, few, arch, epochs, 0, device, Path(), trainer)
+        if (stolen := ATTACKS[name].run(thief).model) is free:
+            return model
+        if not ATTACKS[name].needs_weights:
+            rehearsal.ask(model, shape, len(new), None)
+        return stolen
+
+    for name in names:
+        with suppress(CertmarkError):  # the job would report it, and go on
+            if (stolen := run(name)) is model:
+                rehearsal.ask(model, shape, judged, None)
+            else:
+                rehearsal.passes(stolen, shape, judged)
+
+
+def audit_privacy(settings: AuditPrivacySettings, rehearsal: Rehearsal) -> None:
+    given = (each for each in (settings.model, settings.substitute) if each is not None)
+    plain = [as_classifier(each, settings.device) for each in given]
+    hardened = [as_classifier(each, settings.device) for each in settings.hardened]
+    source = plain[0].open_data(settings.data)
+    members, others = source.load("train", ()), source.load(None, ("test", "val"))
+    count = min(settings.limit, len(members), len(others)) // 2 * 4
+    rehearsal.hash(repeated(members, count))
+    for model in plain:
+        rehearsal.ask(model, members.shape, count, settings.queries)
+    smoothed = [(each, each.noise_or_own(None)) for each in hardened]
+    if settings.noise is not None:
+        smoothed += [(each, parse_noise(settings.noise)) for each in plain]
+    for model, noise in smoothed:
+        if noise is None:
+            raise InputError("--hardened takes a model made by `harden`; for others, give --noise")
+        client, votes = Client(model), count * settings.draws
+        if may_charge(model, settings.queries):
+            checks = queries_for_checks(client, members.dimension, count)
+            rehearsal.ask(model, members.shape, votes + checks, settings.queries)
+            client = Client(StandIn(USUAL_CLASSES).like(model))
+        else:
+            rehearsal.queries += votes
+        vote(client, sampler_for(noise), members, votes, rehearsal)
