@@ -1,5 +1,6 @@
 """Test whether an image classifier carries your watermark, and certify its answers."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
     from certmark.watermark.scheme import Finding as Finding
     from certmark.watermark.scheme import Scheme as Scheme
     from certmark.watermark.verify import verify as verify
+
+# Or ONNX Runtime, as it loads, stores an ID of this machine and starts reporting to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `certmark --help` does not wait for PyTorch.
 _HOMES = {

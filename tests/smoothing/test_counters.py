@@ -11,12 +11,10 @@ from torch import nn
 from certmark import RunError
 from certmark.models.canaries import fixed_canaries
 from certmark.models.client import Client
-from certmark.models.conversion import to_onnx
 from certmark.models.loading import as_classifier
 from certmark.noise import parse_noise, sampler_for
 from certmark.noise.grid import GridSampler
-from certmark.smoothing.counters import Chunk, DeviceCounter, HostCounter
-from certmark.smoothing.tuning import fastest
+from certmark.smoothing.counters import Chunk, DeviceCounter
 
 SHAPE = 1, 2, 2
 IMAGE = np.full(SHAPE, 128, np.uint8)
@@ -63,15 +61,6 @@ def test_nan_on_the_device_is_never_a_vote():
     plane.register_forward_hook(lambda _, inputs, scores: scores.log() if len(scores) > 9 else None)
     with pytest.raises(RunError, match="NaN"):
         counter_for(plane).count([Chunk(IMAGE, 1, 100)])
-
-
-def test_tuning_changes_no_vote():
-    plane = as_classifier(half_space([1, 1, 1, 1], 0.1), "cpu")
-    client = Client(to_onnx(plane, SHAPE))
-    client.query(fixed_canaries(SHAPE))
-    usual, chunks = HostCounter(client, SAMPLER, SHAPE, 8), [Chunk(IMAGE, 1, 999)]
-    tuned = fastest(usual)
-    assert (tuned.capacity, tuned.count(chunks)) == (usual.capacity, usual.count(chunks))
 
 
 def test_the_device_and_the_host_give_the_model_the_same_bits():

@@ -7,6 +7,7 @@ from torch import nn
 
 import certmark
 from certmark import InputError, RunError
+from certmark.smoothing.certificates import read_certificates
 
 PLANE = half_space([1, 1, 1, 1], 0.3)
 SETTINGS = {"noise": "gaussian:0.25", "draws": 500, "seed": 0, "device": "cpu"}
@@ -28,7 +29,7 @@ def test_a_model_that_changes_gets_no_row(tmp_path):
 
     with pytest.raises(RunError, match="changed"):
         certmark.certify(drifting, grey(1), out=tmp_path / "r", **SETTINGS)
-    assert "index" not in (tmp_path / "r").read_text()
+    assert [row.draws for row in read_certificates(tmp_path / "r")[1]] == [0]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_reduced_precision_is_named_and_leaves_the_module_alone():
         certmark.certify(PLANE, grey(1), precision=p, **SETTINGS) for p in (None, "bfloat16")
     )
     assert (full.classifier.precision, reduced.classifier.precision) == ("float32", "bfloat16")
-    assert full.classifier.sha256 != reduced.classifier.sha256
+    assert full.classifier.runtime != reduced.classifier.runtime
     assert PLANE[1].weight.dtype == torch.float32
 
 

@@ -34,7 +34,10 @@ def certify(result: "CertifyResult") -> Iterator[str]:
     risk = f"is wrong with probability at most {result.alpha:g}" if result.alpha else "is exact"
     yield f"Each row of {result.out} {risk}. Bound: {', '.join(result.bounds) or 'none used'}."
     which = f"SHA-256 {about.sha256}" if about.sha256 else about.name
-    yield f"Classifier: {about.noise}, {about.runtime}, {about.precision}, {which}."
+    runtime = about.runtime + (f" ({about.instruction_set})" if about.instruction_set else "")
+    yield f"Classifier: {about.noise}, {runtime}, {about.precision}, {which}."
+    if result.artefact:
+        yield f"Its graph is {result.artefact}."
 
 
 @command(PredictSettings)

@@ -1,9 +1,13 @@
 """What certmark's own model file says of itself."""
 
+import base64
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from pydantic import Field
 
 from certmark.errors import InputError, require_known_version
 from certmark.files import KEY_ENTRY
@@ -16,6 +20,18 @@ CARD_ENTRY = "certmark"
 ONNX_CARD_ENTRY = "preprocessing_and_noise"
 """An exported graph may be a customer's marked copy, so nothing in it names certmark."""
 GRAPH_ENTRY = "certmark-graph"
+INT8_ENTRY = "certmark-int8-graph"
+SOURCE_ENTRY = "certmark-graphs-of"
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """Those that are kept beside a model's weights."""
+
+    source: str | None
+    """A hash of what they were made from. They lapse when that changes."""
+    float32: bytes | None = field(repr=False)
+    int8: bytes | None = field(repr=False)
 
 
 class Card(Record):
@@ -33,6 +49,11 @@ class Card(Record):
     denoiser_for: str | None = None
     """The same, if the model is a denoiser to go in front of that black box."""
     training_record: tuple[str, ...] = ()
+    graphs: Graphs | None = Field(default=None, exclude=True)
+    """The file keeps them in entries of their own."""
+
+    def keeping(self, graphs: Graphs | None) -> "Card":
+        return self.model_copy(update={"graphs": graphs})
 
     def trained_noise(self) -> Noise | None:
         if self.noise is None:
@@ -48,4 +69,6 @@ def card_in(metadata: Mapping[str, str], path: Path) -> Card | None:
     if (text := metadata.get(CARD_ENTRY) or metadata.get(ONNX_CARD_ENTRY)) is None:
         return None
     require_known_version(path, json.loads(text)["version"], 2)
-    return Card.model_validate_json(text)
+    float32, int8 = (base64.b64decode(metadata.get(name, "")) for name in (GRAPH_ENTRY, INT8_ENTRY))
+    graphs = Graphs(metadata.get(SOURCE_ENTRY), float32 or None, int8 or None)
+    return Card.model_validate_json(text).keeping(graphs if float32 or int8 else None)

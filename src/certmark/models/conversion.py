@@ -18,9 +18,10 @@ from certmark.errors import CertmarkError, RunError, one_line
 from certmark.files import cache_folder, write_atomically
 from certmark.models.answers import Reading
 from certmark.models.canaries import Expectation, fixed_canaries
+from certmark.models.card import Graphs
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
-from certmark.models.fingerprints import foreign_code
+from certmark.models.fingerprints import foreign_code, module_sha256, tensors_sha256
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
 from certmark.models.runtimes.pytorch import evaluating
 from certmark.randomness import digest
@@ -35,6 +36,24 @@ class ScoresOnly(torch.nn.Module):
         return self._reading.scores(self.module(images), images.shape[0])
 
 
+def source_of(model: Classifier) -> str | None:
+    """The hash under which graphs are kept with a module, however that is opened."""
+    if (module := model.runtime.module) is None:
+        return None
+    if model.card and model.card.architecture:
+        return tensors_sha256(module.state_dict())
+    return module_sha256(module, "")
+
+
+def own_graphs(model: Classifier) -> Graphs:
+    """Those that it came with, unless its weights or its code have changed since."""
+    if graphs := model.card and model.card.graphs:
+        runs = graphs.float32 is not None and graphs.float32 == model.runtime.graph
+        if runs or (graphs.source is not None and graphs.source == source_of(model)):
+            return graphs
+    return Graphs(None, None, None)
+
+
 def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> Classifier:
     """`model`, run as a graph of the module alone. Raises RunError if it does not export.
 
@@ -46,7 +65,7 @@ def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> 
     name = digest(model.identity or "", str(shape), torch.__version__)[:16].hex()
     reusable = model.runtime.sha256 is not None and not foreign_code(model.module)
     remembered = cache_folder() / "graphs" / f"{name}.sha256"
-    if candidate is None and reusable:
+    if (candidate := candidate or own_graphs(model).float32) is None and reusable:
         with suppress(OSError):
             candidate = read_graph_with(cached_graph(sha256 := remembered.read_text()), sha256)
     try:

@@ -9,16 +9,16 @@ import onnx
 
 from certmark.data.images import Batch, Images, Shape
 from certmark.data.loading import FOR_TRAINING
-from certmark.errors import InputError, RunError, one_line
+from certmark.errors import InputError, RunError
 from certmark.files import check_output, write_atomically
 from certmark.models.accuracy import accuracy
 from certmark.models.canaries import fixed_canaries
 from certmark.models.card import CARD_ENTRY, ONNX_CARD_ENTRY, Card
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client, settled
-from certmark.models.conversion import quietly, to_onnx
+from certmark.models.conversion import to_onnx
 from certmark.models.loading import as_classifier
-from certmark.models.quantisation import quantise
+from certmark.models.quantisation import LEAST_AGREEMENT, quantised
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
 from certmark.models.spec import Spec
 from certmark.noise import Sampler, sampler_for
@@ -26,7 +26,6 @@ from certmark.settings import job
 from certmark.settings.models import ExportSettings
 
 _SAMPLE_IMAGES = 512  # half to calibrate, half to compare
-_LEAST_AGREEMENT = 0.8
 
 
 @dataclass(frozen=True)
@@ -96,20 +95,9 @@ def _noisy_sample(images: Images, sampler: Sampler | None) -> Batch:
 
 def _to_int8(model: Classifier, sample: Batch) -> tuple[Classifier, float]:
     calibration, comparison = np.array_split(sample, 2)
-    batches = np.array_split(model.spec.prepare(calibration), len(calibration) // 8)
-    runtime = OnnxRuntime(model.runtime.graph or b"")
-    try:
-        with quietly():
-            graph = quantise(
-                runtime.graph, (feed for each in batches for feed in runtime.feeds(each))
-            )
-        small = replace(model, runtime=OnnxRuntime(graph.SerializeToString()))
-    except InputError:
-        raise
-    except Exception as error:
-        raise RunError(f"the model cannot be quantised: {one_line(error)}") from error
+    small = replace(model, runtime=OnnxRuntime(quantised(model, calibration, portable=True)))
     agreement = accuracy(*(Client(each).query(comparison).labels for each in (small, model)))
-    if agreement < _LEAST_AGREEMENT:
+    if agreement < LEAST_AGREEMENT:
         raise RunError(
             f"in int8 the model keeps only {agreement:.0%} of its answers; nothing was written"
         )

@@ -13,9 +13,9 @@ from torch import nn
 from certmark.errors import InputError, RunError, reading
 from certmark.files import PathLike, check_output, write_atomically
 from certmark.models.architectures import DENOISER, Denoiser, build
-from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, Card, card_in
+from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, INT8_ENTRY, SOURCE_ENTRY, Card, card_in
 from certmark.models.classifier import Classifier
-from certmark.models.conversion import to_onnx
+from certmark.models.conversion import own_graphs, source_of, to_onnx
 from certmark.models.hf_models import check_folder_output
 from certmark.models.runtimes import Runtime
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
@@ -25,7 +25,7 @@ from certmark.models.state_dicts import read_safetensors
 OWN_SUFFIXES = (".safetensors",)
 STATE_DICT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
-_LARGEST_GRAPH = 70_000_000  # as base64, it must fit safetensors' 100 MB header
+_ROOM_FOR_GRAPHS = 70_000_000  # as base64, they must fit safetensors' 100 MB header
 
 
 def read_model_file(path: Path) -> tuple[Runtime, Card]:
@@ -48,6 +48,20 @@ def read_model_file(path: Path) -> tuple[Runtime, Card]:
                 network = build(card.architecture, shape, card.classes or 0)
         network.load_state_dict(tensors, assign=True)
         return TorchRuntime(network.eval()), card
+
+
+def graphs_to_store(model: Classifier) -> dict[str, bytes]:
+    """Those that its file has room for."""
+    graphs, card, room = own_graphs(model), model.card, _ROOM_FOR_GRAPHS
+    wanted, stored = {INT8_ENTRY: graphs.int8}, {}
+    if card and card.architecture is None and card.spec.input_shape is not None:
+        # With its graph, the file also runs without the user's code. If not, it is still weights.
+        with suppress(RunError):
+            wanted = {GRAPH_ENTRY: to_onnx(model, card.spec.input_shape).runtime.graph} | wanted
+    for name, graph in wanted.items():
+        if graph and len(graph) <= room:
+            stored[name], room = graph, room - len(graph)
+    return stored
 
 
 def check_weights_output(
@@ -83,14 +97,10 @@ def _is_folder(classifier: Classifier) -> bool:
 
 
 def _metadata(classifier: Classifier) -> dict[str, str] | None:
-    card = classifier.card
-    if card is None:
+    if classifier.card is None:
         return None
-    metadata = {CARD_ENTRY: card.model_dump_json()}
-    if card.architecture is None and card.spec.input_shape is not None:
-        # With its graph, the file also runs without the user's code. If not, it is still weights.
-        with suppress(RunError):
-            graph = to_onnx(classifier, card.spec.input_shape).runtime.graph
-            if graph and len(graph) <= _LARGEST_GRAPH:
-                metadata[GRAPH_ENTRY] = base64.b64encode(graph).decode()
-    return metadata
+    graphs = graphs_to_store(classifier)
+    metadata = {name: base64.b64encode(graph).decode() for name, graph in graphs.items()}
+    if graphs and (source := source_of(classifier)):
+        metadata[SOURCE_ENTRY] = source
+    return {CARD_ENTRY: classifier.card.model_dump_json()} | metadata

@@ -56,7 +56,12 @@ class Smoothing(Speed):
         Option("I", "Also abstain on a share of the votes up to I.", between(0, 1, below=True)),
     ] = 0
     precision: Annotated[
-        str | None, Option("TYPE", "Run a PyTorch model in float32, float16 or bfloat16.")
+        str | None,
+        Option(
+            "TYPE",
+            "float32, bfloat16, float16 or int8. By default the model's own.",
+            one_of("float32", "bfloat16", "float16", "int8"),
+        ),
     ] = None
 
 

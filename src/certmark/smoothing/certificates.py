@@ -73,8 +73,10 @@ class Terms(Record):
         mine, theirs = self.classifier, other.classifier
         same = {
             "noise": mine.noise == theirs.noise,
-            "runtime": mine.runtime == theirs.runtime,
             "precision": mine.precision == theirs.precision,
+            "instruction set": mine.instruction_set == theirs.instruction_set
+            or None in (mine.instruction_set, theirs.instruction_set),  # told below
+            "runtime": mine.runtime == theirs.runtime,
             "model": mine == theirs,
             "norm": self.norm == other.norm,
             "set of radii": self.radii == other.radii,

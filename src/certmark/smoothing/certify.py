@@ -116,7 +116,8 @@ def certify(settings: CertifySettings) -> CertifyResult:
             if earlier
             else None
         )
-        smoothed = Smoothed(client, sampler, images.shape, data.exact.subset(telling), graph)
+        examples, before = data.exact.subset(telling), earlier.run.classifier if earlier else None
+        smoothed = Smoothed(client, sampler, images.shape, examples, graph, before, group)
         clean = data.clean_labels(smoothed.client)
         run = Run(
             classifier=smoothed.description,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from certmark.data.images import Shape
 from certmark.models.classifier import Classifier
+from certmark.models.runtimes.processor import instruction_set
 from certmark.models.spec import UNLESS_NONE, Record, Spec
 from certmark.noise import Sampler
 from certmark.stats.tabulated import Tabulated
@@ -42,7 +43,11 @@ class Description(Record):
     base: Base | None
     endpoint: Annotated[Endpoint | None, UNLESS_NONE] = None
     exported_from: Annotated[str | None, UNLESS_NONE] = None
-    """The hash of the PyTorch module whose graph ran."""
+    """The hash of the PyTorch module, or of the float graph, from which the graph was made."""
+    instruction_set: Annotated[str | None, UNLESS_NONE] = None
+    """Of the processor, if certmark itself ran the model on it."""
+    batch: Annotated[int | None, UNLESS_NONE] = None
+    """The size to which every batch was padded, if the runtime was compiled for one."""
 
     def caveats(self, model: Classifier) -> Iterator[str]:
         if self.endpoint and self.endpoint.rounding:
@@ -72,6 +77,8 @@ def describe(
         rounding = "clipped to 0 to 1 and sent as 8 bits" if runtime.is_8_bit else None
         endpoint = Endpoint(address=runtime.address, rounding=rounding)
     card = (inner or model).card
+    local = (inner or model).runtime
+    on_processor = local.device.type == "cpu" and (local.graph, local.module) != (None, None)
     return Description(
         sha256=runtime.sha256,
         name=model.name,
@@ -85,4 +92,6 @@ def describe(
         base=base,
         endpoint=endpoint,
         exported_from=exported_from,
+        instruction_set=instruction_set() if on_processor else None,
+        batch=runtime.constant_batch,
     )

@@ -17,12 +17,14 @@ from certmark.models.accuracy import near_chance
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.loading import as_classifier
-from certmark.noise import parse_noise
+from certmark.noise import parse_noise, sampler_for
 from certmark.settings import job
 from certmark.settings.training import HardenSettings
+from certmark.smoothing.fast_copy import graphs_for
 from certmark.training.hyperparameters import Hyperparameters
-from certmark.training.train import TrainResult, labelled, train_and_save, trainer_for
+from certmark.training.train import labelled, train_and_save, trainer_for
 from certmark.training.trainable import Trainable, require_module
+from certmark.training.trainer import Trainer
 
 _MOST_TO_JUDGE = 1000
 _LEAST_VARIATION = 0.05  # of features, beside their size; pixels 255 times too small give far less
@@ -50,6 +52,13 @@ class HardenResult:
     notes: tuple[str, ...] = ()
 
 
+class _Unfinished(Trainer):
+    """Leaves the writing, and so the checkpoints, until the model has its graphs."""
+
+    def finish(self, model: Classifier | None) -> None:
+        pass
+
+
 @job(HardenSettings)
 def harden(settings: HardenSettings) -> HardenResult:
     """Make a model for smoothing with `noise`. The noise is stored with it, for `certify`.
@@ -57,6 +66,8 @@ def harden(settings: HardenSettings) -> HardenResult:
     Via `substitute`, the model is a black box, and a new network learns its answers under noise:
     see `distil`. Via `denoiser`, a network learns to clean noisy images for the black box. Via
     `weights`, a copy of the model is trained on labelled `data` under noise.
+
+    Where it pays, the model also gets an int8 graph, which `certify`, `predict` and `serve` run.
 
     More `consistency` gives larger radii and fewer right answers. The `published` method is Li et
     al.'s, with the threshold `zeta` in its training rule; via `denoiser`, it is their baseline.
@@ -77,17 +88,36 @@ def harden(settings: HardenSettings) -> HardenResult:
         raise InputError("--zeta belongs to the training rule of --method published")
 
     if via == "weights":
-        trained = _via_weights(settings, chosen)
-        return HardenResult(trained.model, trained.out, str(noise), via, 0, trained.accuracy)
+        return _via_weights(settings, chosen)
     work = Distillation.of(settings)
     if (via, method) == ("denoiser", "published"):
         denoised, spent = denoiser_by_queries(work, chosen)
         return HardenResult(denoised, work.trainer.out, str(noise), via, **vars(spent))
-    learn = substitute if via == "substitute" else denoiser_through_substitute
-    return HardenResult(noise=str(noise), via=via, **vars(learn(work, chosen)))
+    if via == "denoiser":
+        learnt = denoiser_through_substitute(work, chosen)
+        return HardenResult(noise=str(noise), via=via, **vars(learnt))
+    learnt = substitute(replace(work, trainer=_Unfinished(**vars(work.trainer))), chosen)
+    result = HardenResult(noise=str(noise), via=via, **vars(learnt))
+    return _finished(result, work.real, work.test, chosen, work.trainer)
 
 
-def _via_weights(settings: HardenSettings, chosen: Hyperparameters) -> TrainResult:
+def _finished(
+    result: HardenResult,
+    trained_on: Images | None,
+    held_out: Images | None,
+    chosen: Hyperparameters,
+    trainer: Trainer,
+) -> HardenResult:
+    assert chosen.noise is not None and result.model.card is not None
+    sampler = sampler_for(chosen.noise)
+    graphs, note = trainer.group.from_leader(
+        lambda: graphs_for(result.model, trained_on, held_out, sampler)
+    )
+    trainer.finish(model := replace(result.model, card=result.model.card.keeping(graphs)))
+    return replace(result, model=model, notes=(*result.notes, *filter(None, [note])))
+
+
+def _via_weights(settings: HardenSettings, chosen: Hyperparameters) -> HardenResult:
     for option in "queries", "images", "arch", "ledger":
         if getattr(settings, option) is not None:
             raise InputError(f"--{option} is for a black box, not for --via weights")
@@ -105,9 +135,10 @@ def _via_weights(settings: HardenSettings, chosen: Hyperparameters) -> TrainResu
         client.check_labels(sample, predictions)
     elif not _has_fresh_head(client.model, sample):
         raise InputError(complaint)
-    return train_and_save(
-        client.model, model.identity, division, chosen, trainer, allow_chance=settings.allow_chance
-    )
+    later, allow = _Unfinished(**vars(trainer)), settings.allow_chance
+    done = train_and_save(client.model, model.identity, division, chosen, later, allow_chance=allow)
+    result = HardenResult(done.model, done.out, str(chosen.noise), "weights", 0, done.accuracy)
+    return _finished(result, division.train, division.held_out, chosen, trainer)
 
 
 def _has_fresh_head(model: Classifier, images: Images) -> bool:

@@ -67,13 +67,12 @@ class Earlier:
         return np.array(self.run.canaries.images if isinstance(self.run, Run) else (), np.int64)
 
     def graph(self, model: Classifier, shape: Shape) -> bytes | None:
-        """The export of this very module that the rows are about."""
+        """The graph that was made from this very model, and that the rows are about."""
         about = self.run.classifier
-        if model.runtime.module is None or not about.runtime.startswith("ONNX"):
-            return None
         if isinstance(self.run, RunOfVersion1):
-            return migration.traced_graph(model, shape)
-        same = about.exported_from == model.runtime.sha256
+            traced = model.runtime.module is not None and about.runtime.startswith("ONNX")
+            return migration.traced_graph(model, shape) if traced else None
+        same = about.exported_from is not None and about.exported_from == model.runtime.sha256
         beside = self.path.with_name(Path(self.run.artefact or "none").name)
         return read_graph_with(beside, about.sha256) if same else None
 

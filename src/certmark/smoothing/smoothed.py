@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from certmark.data.images import Images, Indices, Shape
 from certmark.errors import InputError, RunError
@@ -20,14 +19,15 @@ from certmark.models.canaries import (
     telling_canaries,
 )
 from certmark.models.client import Client
-from certmark.models.conversion import read_graph_with, save_graph, to_onnx
+from certmark.models.conversion import read_graph_with, save_graph
 from certmark.models.loading import as_classifier
 from certmark.noise import Sampler, SplitSampler, sampler_for
-from certmark.settings.smoothing import Smoothing
+from certmark.process_group import ALONE, ProcessGroup
+from certmark.settings.smoothing import CertifySettings, ServeSettings, Smoothing
 from certmark.smoothing.counters import VoteCounter, counter_for, votes_at_once
 from certmark.smoothing.description import Description, describe
 from certmark.smoothing.engine import Job, Standing, sample_all
-from certmark.smoothing.tuning import fastest
+from certmark.smoothing.forms import BaseClient, Form, in_precision
 from certmark.stats.stopping import Verdict
 
 TELLING = 16
@@ -36,7 +36,6 @@ of them if the model gives scores, which show more than labels do."""
 
 _FIXED = 24
 _SECONDS_UNCHECKED = 10  # where queries are free
-_PIXELS_WORTH_TUNING = 2**32  # some ten seconds of votes, against one of timing
 
 
 class ModelChanged(RunError):
@@ -50,13 +49,12 @@ def now() -> str:
 def set_up(settings: Smoothing, queries: int | None) -> tuple[Client, Sampler]:
     """The base classifier and the noise that the settings name. Nothing is asked yet."""
     model = as_classifier(settings.model, settings.device, base=settings.base)
-    if settings.precision not in (None, model.runtime.precision):
-        model = replace(model, runtime=model.runtime.in_precision(str(settings.precision)))
     if (noise := model.noise_or_own(settings.noise)) is None:
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
-    return Client(model, queries), sampler_for(noise)
+    form = Form(settings.precision, certifies=isinstance(settings, CertifySettings | ServeSettings))
+    return BaseClient(in_precision(model, form.precision, noise), queries, form), sampler_for(noise)
 
 
 def queries_for_checks(client: Client, dimension: int, images: int) -> int:
@@ -75,7 +73,8 @@ def _batch_sizes(largest: int) -> list[int]:
 class Smoothed:
     """Randomized smoothing of a base classifier, which is checked to be one that it holds for.
 
-    Up to `TELLING` of the `examples` go into canaries. `graph` is an earlier export of the module.
+    Up to `TELLING` of the `examples` go into canaries. A resumed run gives the `earlier`
+    classifier, and any `graph` that it made.
     """
 
     def __init__(
@@ -85,29 +84,36 @@ class Smoothed:
         shape: Shape,
         examples: Images | None = None,
         graph: bytes | None = None,
+        earlier: Description | None = None,
+        group: ProcessGroup = ALONE,
     ) -> None:
         self.notes: list[str] = []
         self.sampler, self.shape, self._counter = sampler, shape, list[VoteCounter]()
-        self._refuse_unprovable(client, client.runtime.precision)
+        form = client.form if isinstance(client, BaseClient) else Form()
+        self._refuse_unprovable(client, form.precision or client.runtime.precision)
+        form = replace(form, earlier=earlier, graph=graph, group=group)
+        self.client = form.of(client, sampler, shape, self.notes)
         # These alone settle how outputs are read, so the classifier is the same on any data.
-        answers = client.fresh(fixed := fixed_canaries(shape))
-        self.client = self._quickest_form(client, graph)
-        parts = [answers if self.client is client else self.client.fresh(fixed)]
+        parts = [self.client.fresh(fixed := fixed_canaries(shape))]
         self._canaries = fixed
         if examples is not None:
             telling = telling_canaries(examples.batch(slice(TELLING)), TELLING)
             self._canaries = np.concatenate([fixed, telling])
             parts.append(self.client.fresh(telling))
-        self.expected = Expectation(answers.join(parts), self.client.runtime.tolerance)
+        self.expected = Expectation(parts[0].join(parts), self.client.runtime.tolerance)
 
         precision = self.client.runtime.precision
         if half := half_precision_in(self.expected.answers):  # as under autocast
             self._refuse_unprovable(client, shown := str(half).removeprefix("torch."))
             precision = shown if precision == "float32" else precision
-        source = None if self.client is client else client.runtime.sha256
+        source = (
+            None if self.client.runtime.graph == client.runtime.graph else client.runtime.sha256
+        )
         self.description: Description = describe(
             self.client.model, sampler, shape, precision, source
         )
+        if earlier is not None and earlier.instruction_set is None:  # older files do not say
+            self.description = self.description.model_copy(update={"instruction_set": None})
         self.notes += self.description.caveats(self.client.model)
         self._check_batches(votes_at_once(self.client, self._canaries[0].size))
         self.client.runtime.hold_batch_size()
@@ -170,24 +176,9 @@ class Smoothed:
                 f"give --noise uniform:{self.sampler.noise.sigma:g}, or a local float32 model"
             )
 
-    def _quickest_form(self, client: Client, graph: bytes | None) -> Client:
-        runtime = client.runtime
-        on_cpu = runtime.module is not None and runtime.device == torch.device("cpu")
-        if not on_cpu or runtime.precision != "float32" or client.pays:
-            return client
-        try:
-            exported = Client(to_onnx(client.model, self.shape, graph), client.meter)
-        except RunError as error:
-            self.notes.append(f"PyTorch ran the model, which is slower, because {error}")
-            return client
-        exported.decoder.expected = client.decoder.expected
-        return exported
-
     def _fastest_counter(self, most_draws: int) -> VoteCounter:
         if not self._counter:
             counter = counter_for(self.client, self.sampler, self.shape)
-            if most_draws * self._canaries[0].size >= _PIXELS_WORTH_TUNING:
-                counter = fastest(counter)
             if counter.batch_size > votes_at_once(self.client, self._canaries[0].size):
                 self._check_batches(counter.batch_size)
             self._counter.append(counter)

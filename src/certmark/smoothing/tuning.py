@@ -1,51 +1,120 @@
-"""Choosing the batch size and the use of threads by timing them. Neither changes the noise."""
+"""Choosing the runtime and the batch for a graph, once, by timing them. Never the precision."""
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from pydantic import PositiveInt
 
+from certmark.data.images import Batch, Shape
+from certmark.errors import CertmarkError, RunError
+from certmark.files import cache_folder, locked, write_atomically
+from certmark.models.canaries import Expectation, fixed_canaries
+from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
-from certmark.noise import GridSampler
-from certmark.smoothing.counters import Chunk, HostCounter, VoteCounter
+from certmark.models.runtimes.openvino import OpenVinoRuntime
+from certmark.models.runtimes.processor import instruction_set
+from certmark.models.spec import Record
+from certmark.randomness import digest
 
-_SECONDS_PER_TRIAL = 0.15
-_MOST_PIXELS = 2**18
-_CLEAR_WIN = 1.03  # a short timing is noisy, so the usual choice stands unless it is beaten
+RUNTIMES: dict[str, Callable[[OnnxRuntime, int, str], OnnxRuntime]] = {
+    "ONNX Runtime": lambda plain, batch, _: plain.in_batches(batch),
+    "OpenVINO": OpenVinoRuntime,
+}
+"""Each is made from the graph as it was opened, the size of batch and the precision."""
 
+NARROW_TOLERANCE = 0.2
+"""How far int8 or bfloat16 may move a canary's logit between runtimes, as a share of the spread."""
 
-def fastest(usual: VoteCounter) -> VoteCounter:
-    """Only a graph is timed: anything else might be charged for by the query. Under splitting
-    noise, which has no α, even the rounding of each vote must stay as it is."""
-    if type(usual) is not HostCounter or (graph := usual.client.runtime.graph) is None:
-        return usual
-    if not isinstance(usual.sampler, GridSampler):
-        return usual
-    # A larger batch of large images is no faster, and trying one would raise the peak memory.
-    most = min(usual.capacity, max(usual.batch_size, _MOST_PIXELS // math.prod(usual.shape)))
-    sizes = {min(most, max(1, usual.batch_size * eighths // 8)) for eighths in (1, 3, 32)}
-    candidates = [replace(usual, batch_size=size) for size in sorted(sizes - {usual.batch_size})]
-    if usual.workers > 1:
-        shared = replace(usual.client.model, runtime=OnnxRuntime(graph, usual.workers))
-        candidates.append(replace(usual, client=Client(shared)))
-    rates = [(draws_per_second(usual) * _CLEAR_WIN, usual)]
-    rates += [(draws_per_second(counter), counter) for counter in candidates]
-    return max(rates, key=lambda entry: entry[0])[1]
+_CHEAP_SECONDS = 5e-5  # for an image. The noise then costs nearly as much, so nothing can gain
+_CLEAR_WIN = 1.05  # a short timing is noisy, so the usual choice stands unless it is beaten
+_TRIAL_SECONDS = 0.06
 
 
-def draws_per_second(counter: HostCounter, seconds: float = _SECONDS_PER_TRIAL) -> float:
-    load = [Chunk(np.full(counter.shape, 128, np.uint8), 0, counter.capacity)]
+class Choice(Record):
+    runtime: str
+    """A key of `RUNTIMES`."""
+    batch: PositiveInt
 
-    def work(_: int) -> float:
-        counter.count(load)  # the first call at a size plans its memory
-        start, draws = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < seconds:
-            counter.count(load)
-            draws += counter.capacity
-        return draws / elapsed
+    def applied(self, model: Classifier, precision: str) -> Classifier:
+        assert isinstance(model.runtime, OnnxRuntime)
+        return replace(model, runtime=RUNTIMES[self.runtime](model.runtime, self.batch, precision))
 
-    with ThreadPoolExecutor(counter.workers) as pool:
-        return sum(pool.map(work, range(counter.workers)))
+
+def settled_choice(
+    model: Classifier, shape: Shape, precision: str, named: Choice | None, *, times: bool
+) -> Choice:
+    """The one `named`, or else the one that this graph has always had on this kind of processor.
+
+    It is kept in the cache, so that every job runs the classifier that was certified.
+    """
+    name = digest(model.runtime.sha256 or "", str(shape), precision, instruction_set())[:16].hex()
+    path = cache_folder() / "graphs" / f"{name}.runtime.json"
+    with suppress(CertmarkError), locked(path, wait=True):
+        with suppress(OSError, ValueError):
+            if (kept := Choice.model_validate_json(path.read_bytes())).runtime in RUNTIMES:
+                return named or kept
+        if times:
+            choice = named or _fastest(model, shape, precision)
+            write_atomically(path, choice.model_dump_json().encode())
+            return choice
+    return named or usual_choice(model, shape, precision)  # what is not kept is not timed
+
+
+def usual_choice(model: Classifier, shape: Shape, precision: str) -> Choice:
+    """Raises RunError if the graph does not run in that precision."""
+    if precision == model.runtime.precision != "int8":
+        return Choice(runtime="ONNX Runtime", batch=model.runtime.batch_size(math.prod(shape)))
+    return next(_working(model, shape, precision))[0]
+
+
+def _fastest(model: Classifier, shape: Shape, precision: str) -> Choice:
+    best, least = None, math.inf
+    for choice, client in _working(model, shape, precision):
+        images = np.full((choice.batch, *shape), 0.5, np.float32)
+        if (seconds := _seconds_each(client, images)) * _CLEAR_WIN < least:
+            best, least = choice, seconds
+        if least < _CHEAP_SECONDS:
+            break
+    assert best is not None
+    return best
+
+
+def _working(model: Classifier, shape: Shape, precision: str) -> Iterator[tuple[Choice, Client]]:
+    """The choices that answer as the graph does in ONNX Runtime, the usual one first."""
+    canaries, own = fixed_canaries(shape), model.runtime.precision
+    tolerance = model.runtime.tolerance if precision == "float32" else NARROW_TOLERANCE
+    expected = Expectation(Client(model).fresh(canaries), tolerance)
+    usual = model.runtime.batch_size(math.prod(shape))
+    # Powers of two divide a full load of draws. Larger ones were no faster, and need more padding.
+    large = 1 << (usual.bit_length() - 1)
+    choices = [("OpenVINO", max(1, large // 2)), ("OpenVINO", large)]
+    if precision == own:
+        plain = [("ONNX Runtime", usual), ("ONNX Runtime", max(1, large // 4))]
+        choices = choices + plain[:1] if own == "int8" else plain + choices
+    cause, found = "OpenVINO answers differently", False
+    for runtime, batch in dict.fromkeys(choices):
+        choice = Choice(runtime=runtime, batch=batch)
+        try:
+            client = Client(choice.applied(model, precision))
+            if runtime != "OpenVINO" or expected.met_by(client.fresh(canaries)):
+                found = True
+                yield choice, client
+        except CertmarkError as error:
+            cause = str(error)
+    if not found:
+        raise RunError(f"its graph does not run in {precision}: {cause}")
+
+
+def _seconds_each(client: Client, images: Batch) -> float:
+    """The least, which other work on the machine disturbs least."""
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < _TRIAL_SECONDS and len(times) < 10):
+        start = time.perf_counter()
+        client.votes(images)
+        times.append(time.perf_counter() - start)
+    return min(times) / len(images)

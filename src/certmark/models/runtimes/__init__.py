@@ -48,6 +48,8 @@ class Runtime:
     """Whether it is sent picture files, which it may scale and crop again."""
     graph: bytes | None = None
     """The ONNX graph that runs. Unlike code, it cannot change during a job."""
+    constant_batch: int | None = None
+    """The size to which every batch is padded, if its kernels were compiled for one."""
     module: nn.Module | None = None
     """The PyTorch module that runs, through which there are gradients."""
     save_folder: Callable[[nn.Module, Path], None] | None = None
@@ -86,7 +88,7 @@ class Runtime:
         raise InputError("this model is not a PyTorch module")
 
     def in_precision(self, precision: str) -> "Runtime":
-        raise InputError("--precision can only be changed for a PyTorch model")
+        raise InputError(f"this model cannot be run in {precision}; leave out --precision")
 
     def completed(self, spec: Spec) -> Spec:
         """`spec` with what the model says of itself. Refuses what the model cannot take."""

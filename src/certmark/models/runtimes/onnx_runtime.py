@@ -1,5 +1,6 @@
 """The runtime for an ONNX graph: ONNX Runtime, on the CPU."""
 
+import copy
 import hashlib
 import math
 from contextlib import suppress
@@ -32,24 +33,27 @@ _QUANTISED = "Quantize", "QLinear", "Integer", "NBits", "Bnb4"
 _DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _NARROW_TYPES = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
 
+onnxruntime.disable_telemetry_events()  # in case it was loaded before certmark could say so
+
 
 class OnnxRuntime(Runtime):
-    """By default each call uses one thread, and `workers` calls run side by side. On small images
-    that is faster than spreading one call over the cores."""
+    """Each call uses one thread, and `workers` calls run side by side. That is faster than
+    spreading one call over the cores."""
 
     graph: bytes
     name = f"ONNX Runtime {onnxruntime.__version__} on cpu"
+    _batch: int | None = None
 
-    def __init__(self, graph: bytes, threads_per_call: int = 1) -> None:
+    def __init__(self, graph: bytes) -> None:
         self.graph, self._sha256 = graph, hashlib.sha256(graph).hexdigest()
-        self.workers = max(1, torch.get_num_threads() // threads_per_call)
+        self.workers = torch.get_num_threads()
         model = onnx.load_model_from_string(graph)
         if any(external_tensors(model)):  # ONNX Runtime would look in the working folder
             raise InputError("the ONNX graph refers to weights that are not in it")
         self._operators = {node.op_type for node in parts_of(model, onnx.NodeProto)}
         self._types = _types_in(model)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads_per_call
+        options.intra_op_num_threads = 1
         options.log_severity_level = 4  # its errors reach us as exceptions
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         inputs = self._session.get_inputs()  # without the weights that old exporters list
@@ -81,12 +85,23 @@ class OnnxRuntime(Runtime):
     def precision(self) -> str:
         if any(word in name for name in self._operators for word in _QUANTISED):
             return "int8"
-        narrow = (name for kind, name in _NARROW_TYPES.items() if kind in self._types)
-        return next(narrow, self._dtype.name if self._dtype.kind == "f" else "float32")
+        return self.narrow_floats or (self._dtype.name if self._dtype.kind == "f" else "float32")
+
+    @property
+    def narrow_floats(self) -> str | None:
+        return next((name for kind, name in _NARROW_TYPES.items() if kind in self._types), None)
 
     @property
     def mixes_images(self) -> bool:
         return bool(self._operators & _DYNAMIC_QUANTISATION)
+
+    def in_batches(self, size: int) -> "OnnxRuntime":
+        twin = copy.copy(self)
+        twin._batch = self._fixed_batch if (self._fixed_batch or 0) > 1 else size
+        return twin
+
+    def batch_size(self, dimension: int) -> int:
+        return self._batch or super().batch_size(dimension)
 
     def _input_shape(self, layout: Layout | None) -> Shape | None:
         """If the graph fixes it."""
@@ -162,9 +177,11 @@ class OnnxRuntime(Runtime):
         starts = range(0, len(inputs), size)
         return [{self._input: inputs.take(range(at, at + size), 0, mode="wrap")} for at in starts]
 
+    def _call(self, inputs: NDArray[Any]) -> Any:
+        return self._session.run([self._output], {self._input: inputs})[0]
+
     def _run(self, batch: Batch, size: int | None) -> NDArray[Any]:
-        feeds = self._feeds(batch, size)
-        outputs = [_as_array(self._session.run([self._output], feed)[0]) for feed in feeds]
+        outputs = [_as_array(self._call(feed[self._input])) for feed in self._feeds(batch, size)]
         if size is None:
             return outputs[0]
         # The batch axis may have been squeezed away.
