@@ -18,7 +18,7 @@ from certmark.cli import app
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [*sorted(DOCS.glob("*.md")), DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md"]
-RUN_SMALL = "watermarking", "hardening", "claims", "reports", "data", "models"
+RUN_SMALL = "watermarking", "hardening", "certifying", "claims", "reports", "data", "models"
 # These need a server, a model hub or hours. Their own tests run them; here they are parsed.
 ELSEWHERE = re.compile(r"https?://|timm:|hf:")
 SHRUNK = {
