@@ -303,6 +303,7 @@ def main() -> None:
     parser.add_argument("--papers", type=os.path.abspath, help="the --data of reproduce")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     given = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
     given.hub_python, cases = str(Path(given.hub_python).absolute()), {}
     for name, *words in given.case:
         words = [str(Path(e).absolute()) if Path(e.split(":")[0]).exists() else e for e in words]

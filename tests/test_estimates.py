@@ -3,7 +3,7 @@ from helpers import Counting, floats, task
 from servers import Server
 
 import certmark
-from certmark.estimates import smoothing, timing
+from certmark.estimates import rehearsal, smoothing
 from certmark.estimates.rehearsal import Rehearsal
 from certmark.training import trainer
 
@@ -12,7 +12,7 @@ NOISE = "--noise gaussian:0.25"
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "SECONDS_OF_TIMING", 0.01)
+    monkeypatch.setattr(rehearsal, "SECONDS_OF_TIMING", 0.01)
     monkeypatch.setenv("CERTMARK_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 

@@ -1,12 +1,13 @@
 """Choosing where and how PyTorch computes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from certmark.errors import InputError
+from certmark.lazy import torch
 
 
 def choose_device(name: str) -> torch.device:

@@ -268,3 +268,11 @@ def is_key(path: Path) -> bool:
 def _refuse_to_replace_key(path: Path) -> None:
     if is_key(path):
         raise InputError(f"{path} is a watermark key, and a key is never overwritten")
+
+
+def file_and_part(path: Path) -> tuple[Path, str | None]:
+    """`FILE#PART` names a part of a file, unless a file has that very name."""
+    name, _, part = path.name.rpartition("#")
+    if name and not path.exists() and path.with_name(name).exists():
+        return path.with_name(name), part
+    return path, None

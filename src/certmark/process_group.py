@@ -10,10 +10,8 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
-import torch
-from torch import distributed as dist
-
 from certmark.errors import CertmarkError, InputError
+from certmark.lazy import dist, torch
 
 T = TypeVar("T")
 

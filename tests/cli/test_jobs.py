@@ -127,6 +127,25 @@ def test_help_does_not_import_pytorch():
     assert "--radii" in printed and not {"torch", "numpy"} & set(printed.split())
 
 
+def test_no_job_on_an_onnx_file_imports_pytorch(own_file, data, marked, tmp_path):
+    certmark.export(own_file, model := tmp_path / "m.onnx")
+    smooth = f"--data {data} --noise gaussian:0.25 --limit 2 --draws 200"
+    jobs = [
+        f"inspect {model} --data {data}",
+        f"verify {model} --key {marked.key}",
+        f"verify {model} --key {marked.key} --estimate",
+        f"predict {model} {smooth}",
+        f"certify {model} {smooth} --out {tmp_path}/rows",
+    ]
+    code = (
+        "import sys, certmark.cli as cli\n"
+        "for job in sys.argv[1:]:\n"
+        "    assert cli.main(job.split()) < 2 and 'torch' not in sys.modules, job"
+    )
+    run = subprocess.run([sys.executable, "-c", code, *jobs], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
 def test_every_command_is_a_function_of_the_same_name(cli):
     commands = [
         line.split()[0].replace("-", "_")

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Images, Shape, shape_text
@@ -11,6 +10,7 @@ from certmark.data.labels import labelled_images
 from certmark.data.limits import check_pixels
 from certmark.data.request import Request
 from certmark.errors import InputError, one_line
+from certmark.lazy import is_tensor
 from certmark.noise.grid import grid_levels
 
 _CHANNELS = 1, 3
@@ -26,7 +26,7 @@ def from_arrays(
 
 
 def as_array(values: Any, where: str) -> NDArray[Any]:
-    if isinstance(values, torch.Tensor):
+    if is_tensor(values):
         values = values.detach().cpu()
         return np.asarray(values.float() if values.is_floating_point() else values)
     try:

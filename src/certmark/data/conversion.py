@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.sparse import csr_array
 
 from certmark.data.framing import Framing
 from certmark.data.images import Batch, Shape, shape_text
@@ -81,12 +80,15 @@ class _Axis:
             near = real & (np.abs(offsets) <= reach + self.length * 2.0**-20)
             weights = near * (1.0 + ((support > 1) & (weights > 0.9)))
         rows, _ = used = np.nonzero(weights)
-        return csr_array((weights[used], (rows, taps[used])), (self.count, self.length))
+        return self._sparse(weights[used], rows, taps[used])
 
     def _picking(self, taps: NDArray[Any]) -> Any:
-        return csr_array(
-            (np.ones(self.count), (np.arange(self.count), taps)), (self.count, self.length)
-        )
+        return self._sparse(np.ones(self.count), np.arange(self.count), taps)
+
+    def _sparse(self, weights: NDArray[Any], rows: NDArray[Any], taps: NDArray[Any]) -> Any:
+        from scipy.sparse import csr_array  # slow to import
+
+        return csr_array((weights, (rows, taps)), (self.count, self.length))
 
 
 @lru_cache(maxsize=4096)

@@ -6,7 +6,6 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import Image
-from torch.utils import data as torch_data
 
 from certmark.data.arrays import as_array, from_arrays
 from certmark.data.images import Images
@@ -15,32 +14,29 @@ from certmark.data.pictures import Pictures
 from certmark.data.request import Request
 from certmark.data.spill import Store
 from certmark.errors import InputError
+from certmark.lazy import torch, torch_in_use
 
 _WHERE = "the Dataset"
 _IMAGE_KEYS = "image", "img", "images", "pixel_values", "x", "input", "inputs", "data"
-_OVER_ALL_ROWS = (
-    torch_data.RandomSampler,
-    torch_data.WeightedRandomSampler,
-    torch_data.DistributedSampler,
-)
 
 
 def is_dataset(data: Any) -> bool:
     if isinstance(data, list):
         return bool(data) and isinstance(data[0], tuple | Mapping | Image.Image)
-    return isinstance(data, torch_data.Dataset | torch_data.DataLoader) or hasattr(data, "features")
+    kinds = (torch.utils.data.Dataset, torch.utils.data.DataLoader) if torch_in_use() else ()
+    return isinstance(data, kinds) or hasattr(data, "features")
 
 
 def from_dataset(data: Any, request: Request) -> Images:
     """Reads every item once, so that a random transform cannot change an image between reads."""
-    loader = data if isinstance(data, torch_data.DataLoader) else None
+    loader = data if isinstance(data, torch.utils.data.DataLoader) else None
     dataset = data.dataset if loader is not None else data
     batched = loader is not None and loader.batch_sampler is not None
-    collate = data.collate_fn if batched else torch_data.default_collate
+    collate = data.collate_fn if batched else torch.utils.data.default_collate
     column, names = _class_names(dataset)
     pictures, arrays, labels = _Pictures(), [], []
     for item in _items(dataset, loader):
-        if collate is torch_data.default_collate:
+        if collate is torch.utils.data.default_collate:
             image, label = _image_and_label(item, column)
         else:  # it may hold the transform
             image, label = _image_and_label(collate([item]), column)
@@ -65,11 +61,13 @@ def from_dataset(data: Any, request: Request) -> Images:
 
 def _items(dataset: Any, loader: Any) -> Iterable[Any]:
     """In the data set's order, whatever a loader shuffles or drops. It may choose a subset."""
-    if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return (item for item in dataset)
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", batches)
-    if sampler is None or isinstance(sampler, _OVER_ALL_ROWS):
+    kinds = torch.utils.data
+    over_all_rows = kinds.RandomSampler, kinds.WeightedRandomSampler, kinds.DistributedSampler
+    if sampler is None or isinstance(sampler, over_all_rows):
         return (dataset[row] for row in range(len(dataset)))
     rows, again = (np.unique(np.hstack([*sampler])).tolist() for _ in range(2))
     if rows != again:
@@ -92,9 +90,9 @@ def _image_and_label(item: Any, column: str | None) -> tuple[Any, Any]:
 
 def _class_names(dataset: Any) -> tuple[str | None, tuple[str, ...] | None]:
     """The key of the labels, if the data set says, and the names of their classes."""
-    while isinstance(dataset, torch_data.Subset):
+    while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
-    if isinstance(dataset, torch_data.ConcatDataset):
+    if isinstance(dataset, torch.utils.data.ConcatDataset):
         found = [*map(_class_names, dataset.datasets)]
         if len({names for _, names in found if names}) > 1:
             raise InputError(f"the parts of {_WHERE} number their classes differently")

@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
 
 from certmark.data.archives import locate
 from certmark.data.arrays import from_arrays
@@ -26,11 +24,15 @@ from certmark.errors import InputError, one_line
 from certmark.files import PathLike
 from certmark.progress import log
 
-Array: TypeAlias = NDArray[Any] | torch.Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader, Dataset
+
+Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 OneSplit: TypeAlias = (
-    Images | Array | tuple[Array, Array | Sequence[Any]] | Dataset[Any] | DataLoader[Any]
+    "Images | Array | tuple[Array, Array | Sequence[Any]] | Dataset[Any] | DataLoader[Any]"
 )
-DataLike: TypeAlias = PathLike | OneSplit | Mapping[str, OneSplit]
+DataLike: TypeAlias = "PathLike | OneSplit | Mapping[str, OneSplit]"
 """A path, images, `(images, labels)`, a Dataset, or such things by split: `{"train": ...}`."""
 
 FOR_TRAINING = "train", "all"
@@ -71,7 +73,7 @@ class DataSource:
         images = replace(images, split=split, source=self.path or images.source)
         return self._fit(in_models_order(images, self.request.class_names))
 
-    def fitted_to(self, images: Images) -> "DataSource":
+    def fitted_to(self, images: Images) -> DataSource:
         """This source, holding its splits to the shape and the class numbers of `images`."""
         names = self.request.class_names or images.class_names
         return replace(self, request=replace(self.request, shape=images.shape, class_names=names))

@@ -12,8 +12,8 @@ from certmark.distillation.distil import DistilResult
 from certmark.distillation.job import Distillation
 from certmark.distillation.querying import transfer_set
 from certmark.distillation.student import Agreement, fitted_to, learn
-from certmark.models.architectures import DENOISER, Denoiser
-from certmark.models.card import Card
+from certmark.models.architectures import Denoiser
+from certmark.models.card import DENOISER, Card
 from certmark.models.classifier import Classifier
 from certmark.models.runtimes.denoised import behind_denoiser
 from certmark.models.runtimes.pytorch import TorchRuntime

@@ -13,9 +13,10 @@ from certmark.data.loading import FOR_TRAINING
 from certmark.data.sampling import limited
 from certmark.errors import CertmarkError, InputError
 from certmark.estimates import training, watermark
-from certmark.estimates.rehearsal import Rehearsal, TimedTrainer
+from certmark.estimates.rehearsal import Rehearsal
 from certmark.estimates.smoothing import vote
 from certmark.estimates.stand_ins import USUAL_CLASSES, StandIn, may_charge, repeated
+from certmark.estimates.steps import TimedTrainer
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client, settled
 from certmark.models.loading import as_classifier

@@ -4,15 +4,17 @@ Its estimate is the time that the rehearsal took, which has all the loading and 
 then the time for what was left out.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from certmark.data.images import Images, Indices, Shape
 from certmark.data.loading import DataSource
@@ -20,13 +22,15 @@ from certmark.data.sampling import limited
 from certmark.estimates import Estimate
 from certmark.estimates.memory import PeakMemory
 from certmark.estimates.stand_ins import filled_in, may_charge
-from certmark.estimates.timing import seconds_for, time_steps
+from certmark.lazy import torch
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
-from certmark.training.loop import Objective, Schedule
-from certmark.training.trainable import Learner
-from certmark.training.trainer import Trainer
 
+if TYPE_CHECKING:
+    from certmark.training.loop import Objective, Schedule
+    from certmark.training.trainable import Learner
+
+SECONDS_OF_TIMING = 0.4  # shorter timings wandered by a third on a machine with other work
 _PICTURES_READ = 64
 
 
@@ -98,6 +102,8 @@ class Rehearsal(PeakMemory):
     ) -> None:
         """The job takes `scale` times the schedule's steps. Scaled ones that are alike, as a
         thief's many are, are timed only once."""
+        from certmark.estimates.steps import time_steps
+
         schedule = replace(schedule, steps=scale * schedule.steps)
         moving = sum(each.requires_grad for each in network.parameters())
         kind, taken = (task, _design(network), moving), 0
@@ -130,25 +136,16 @@ class Rehearsal(PeakMemory):
         return replace(source, splits={name: partial(quick, name) for name in source.splits})
 
 
-@dataclass(frozen=True)
-class TimedTrainer(Trainer):
-    """For a job's own functions, which thereby tell their objective and their number of steps."""
-
-    rehearsal: Rehearsal = field(kw_only=True)
-    scale: int = field(default=1, kw_only=True)
-
-    def fit(
-        self,
-        network: Learner,
-        objective: Objective,
-        rows: Indices,
-        schedule: Schedule,
-        task: str,
-        *depends_on: object,
-    ) -> None:
-        self.rehearsal.fit(network, objective, rows, schedule, task, self.scale)
-
-
 def _design(module: torch.nn.Module) -> tuple[torch.Size, ...]:
     """Networks that differ only in their weights are as fast."""
     return tuple(each.shape for each in module.parameters())
+
+
+def seconds_for(work: Callable[[], object]) -> float:
+    """One call, on average. The first plans its memory and fills caches, so it does not count."""
+    work()
+    start, calls = perf_counter(), 0
+    while not calls or perf_counter() - start < SECONDS_OF_TIMING:
+        work()
+        calls += 1
+    return (perf_counter() - start) / calls

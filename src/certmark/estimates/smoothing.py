@@ -16,10 +16,8 @@ from scipy.special import ndtr, ndtri
 from certmark.data.holdout import training_and_validation
 from certmark.data.images import Images
 from certmark.data.sampling import sample_order
-from certmark.estimates.rehearsal import Rehearsal
+from certmark.estimates.rehearsal import SECONDS_OF_TIMING, Rehearsal
 from certmark.estimates.stand_ins import USUAL_CLASSES, StandIn, may_charge
-from certmark.estimates.timing import SECONDS_OF_TIMING
-from certmark.estimates.training import harden
 from certmark.files import cache_folder
 from certmark.models.answers import Answers
 from certmark.models.client import Client
@@ -65,6 +63,8 @@ def predict(settings: PredictSettings, rehearsal: Rehearsal) -> None:
 
 
 def tune_noise(settings: TuneNoiseSettings, rehearsal: Rehearsal) -> None:
+    from certmark.estimates.training import harden
+
     model = as_classifier(settings.model, settings.device)
     source = rehearsal.splits(model.open_data(settings.data))
     training, validation, _ = training_and_validation(source, settings.limit)

@@ -7,7 +7,6 @@ import numpy as np
 
 from certmark.data.images import Batch, Images, Shape
 from certmark.models.classifier import Classifier
-from certmark.models.fingerprints import foreign_code
 from certmark.models.runtimes import Runtime
 from certmark.models.spec import Spec
 
@@ -21,6 +20,8 @@ def may_charge(model: Classifier, budget: int | None) -> bool:
         return may_charge(runtime.base, budget)
     if runtime.module is None:
         return runtime.graph is None
+    from certmark.models.fingerprints import foreign_code
+
     return budget is not None and bool(foreign_code(runtime.module))
 
 

@@ -18,14 +18,18 @@ from certmark.distillation.query_synthesis import QuerySynthesis
 from certmark.distillation.student import fitted_to, learn, new_student
 from certmark.distillation.transfer_set import QueryImages, TransferSet
 from certmark.errors import InputError
-from certmark.estimates.rehearsal import Rehearsal, TimedTrainer
+from certmark.estimates.rehearsal import Rehearsal
+from certmark.estimates.smoothing import exporting
 from certmark.estimates.stand_ins import USUAL_CLASSES, StandIn, repeated
+from certmark.estimates.steps import TimedTrainer
 from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client, settled
 from certmark.models.loading import as_classifier
 from certmark.models.spec import Spec
+from certmark.noise import sampler_for
 from certmark.settings.training import DistilSettings, HardenSettings, TrainSettings
+from certmark.smoothing.fast_copy import graphs_for
 from certmark.training.hyperparameters import Hyperparameters
 from certmark.training.supervised import new_classifier, teach
 from certmark.training.train import labelled
@@ -58,14 +62,23 @@ def harden(settings: HardenSettings, rehearsal: Rehearsal, *, asks: bool = True)
     if settings.method == "published" and settings.via != "denoiser":
         chosen = replace(chosen, zeta=0)  # any takes as long
     if settings.via != "weights":
-        return _from_answers(settings, chosen, rehearsal, settings.via == "denoiser", asks)
+        model = _from_answers(settings, chosen, rehearsal, settings.via == "denoiser", asks)
+        return model if settings.via == "denoiser" else _with_graphs(model, chosen)
     if settings.data is None:
         raise InputError("--via weights trains on labelled images; give --data")
     model = as_classifier(settings.model, settings.device)
     source = rehearsal.splits(model.open_data(settings.data))
     division = labelled(divide(source, settings.split), "--via weights")
     rehearsal.passes(model, division.train.shape, min(len(division.train), 1500))  # its checks
-    return _supervised(model, division, chosen, rehearsal)
+    return _with_graphs(_supervised(model, division, chosen, rehearsal), chosen)
+
+
+def _with_graphs(model: Classifier, chosen: Hyperparameters) -> Classifier:
+    """Exporting and quantising take as long however little the network has learnt."""
+    assert chosen.noise is not None and model.card is not None
+    with exporting():
+        graphs, _ = graphs_for(model, None, None, sampler_for(chosen.noise))
+    return replace(model, card=model.card.keeping(graphs))
 
 
 def distil(settings: DistilSettings, rehearsal: Rehearsal) -> Classifier:

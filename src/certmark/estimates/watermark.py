@@ -8,9 +8,10 @@ import torch
 
 from certmark.data.holdout import divide
 from certmark.data.images import Images
-from certmark.estimates.rehearsal import Rehearsal, TimedTrainer
+from certmark.estimates.rehearsal import Rehearsal
 from certmark.estimates.smoothing import exporting
 from certmark.estimates.stand_ins import filled_in, repeated
+from certmark.estimates.steps import TimedTrainer
 from certmark.models.client import settled
 from certmark.models.loading import as_classifier
 from certmark.settings.claims import CommitSettings

@@ -1,19 +1,23 @@
 """A model's answers, and how a table of its outputs is read as such."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Indices
 from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError, RunError
+from certmark.lazy import torch
 from certmark.models.outputs import by_name
 from certmark.models.spec import Outputs
+
+Table = TypeVar("Table", NDArray[np.float32], "torch.Tensor")
 
 REFUSED = -1
 """The label of an image that a suspect would not answer."""
@@ -33,7 +37,7 @@ class Answers:
     """The logit of a class that an answer does not name."""
 
     @staticmethod
-    def join(parts: Iterable["Answers"]) -> "Answers":
+    def join(parts: Iterable[Answers]) -> Answers:
         parts = list(parts)
         labels = np.concatenate([part.labels for part in parts])
         widest = max(parts, key=lambda part: part.width)
@@ -53,7 +57,7 @@ class Answers:
             return logits
         return np.pad(logits, ((0, 0), (0, width - self.width)), constant_values=absent)
 
-    def __getitem__(self, rows: slice | Indices) -> "Answers":
+    def __getitem__(self, rows: slice | Indices) -> Answers:
         logits = None if self.logits is None else self.logits[rows]
         return Answers(self.labels[rows], logits, self.absent)
 
@@ -102,23 +106,27 @@ class Reading:
             raise InputError("the model gives only its top classes, so it can only be queried")
         return scores
 
-    def logits(self, table: torch.Tensor) -> torch.Tensor:
+    def logits(self, table: Table) -> Table:
         """Differentiable, and in agreement with `labels`."""
-        table, threshold = table.float(), self.threshold
-        if self.width > 1:
-            if self.outputs == "probabilities":
-                return table.clamp_min(_LEAST_PROBABILITY).log()
-            return table.clamp_min(_LOWEST_LOGIT)
-        if self.outputs == "probabilities":
-            table, threshold = table.logit(1e-7), math.log(threshold / (1 - threshold))
-        return torch.cat([torch.zeros_like(table), table.clamp_min(_LOWEST_LOGIT) - threshold], 1)
+        library: Any = np if isinstance(table, np.ndarray) else torch
+        scores: Any = table if isinstance(table, np.ndarray) else table.float()
+        threshold, chances = self.threshold, self.outputs == "probabilities"
+        if chances and self.width > 1:
+            scores = library.log(scores.clip(min=_LEAST_PROBABILITY))
+        elif chances:
+            scores, threshold = scores.clip(1e-7, 1 - 1e-7), math.log(threshold / (1 - threshold))
+            scores = library.log(scores / (1 - scores))
+        scores = scores.clip(min=_LOWEST_LOGIT)
+        if self.width == 1:
+            scores = library.concatenate([library.zeros_like(scores), scores - threshold], 1)
+        return cast(Table, scores)
 
     def answers(self, table: NDArray[Any]) -> Answers:
         labels = self.labels(table)
         if self.outputs == "labels":
             return Answers(labels, None)
         scores = table.astype(np.float64).clip(-_LARGEST_SCORE, _LARGEST_SCORE).astype(np.float32)
-        return Answers(labels, self.logits(torch.from_numpy(scores)).numpy(), self.absent)
+        return Answers(labels, self.logits(scores), self.absent)
 
 
 def in_unit_range(values: NDArray[Any]) -> bool:

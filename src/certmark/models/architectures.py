@@ -14,8 +14,6 @@ from certmark.errors import InputError
 from certmark.models.blocks import Residual, convolution, halvings, pooled_head, stem
 from certmark.models.large_networks import LARGE_ARCHITECTURES
 
-DENOISER = "denoiser"
-
 
 class Normalise(nn.Module):
     """Inside the network, so that noise is added to pixels from 0 to 1."""

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Batch, Shape
@@ -13,7 +12,7 @@ _COUNT = 24
 _MASKED = 1000  # a logit this far below the top one is no score
 _WIDEST_SPREAD = 60  # beyond it a class has no probability, even in float32
 # Two roundings' worth in float16 and bfloat16, as a share of a value: a sum rounds many times.
-_HALF_STEPS = {torch.bfloat16: 2 * 2.0**-7, torch.float16: 2 * 2.0**-10}
+_HALF_STEPS = {"bfloat16": 2 * 2.0**-7, "float16": 2 * 2.0**-10}
 LOOSE = 0.01
 """A tolerance that allows for other hardware."""
 
@@ -42,13 +41,16 @@ def telling_canaries(images: Batch, count: int) -> Batch:
     return np.ascontiguousarray(np.rint(noisy.clip(0, 1) * 255) / 255, np.float32)
 
 
-def half_precision_in(answers: Answers) -> torch.dtype | None:
+def half_precision_in(answers: Answers) -> str | None:
     """The half-precision type that every logit fits, as those of a wider type never all do."""
     if answers.logits is None or len(values := np.unique(_given(answers) * answers.logits)) < 16:
         return None
-    exact = torch.from_numpy(values)
-    whole = bool((exact * 16 % 1 == 0).all())  # as counts are, or a toy's scores
-    return next((t for t in _HALF_STEPS if exact.to(t).float().equal(exact) and not whole), None)
+    if (values * 16 % 1 == 0).all():  # as counts are, or a toy's scores
+        return None
+    if not (values.astype(np.float32).view(np.uint32) & 0xFFFF).any():  # float32's upper half
+        return "bfloat16"
+    with np.errstate(over="ignore"):
+        return "float16" if (values.astype(np.float16) == values).all() else None
 
 
 class Expectation:

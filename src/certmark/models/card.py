@@ -16,6 +16,8 @@ from certmark.noise import Noise, parse_noise
 from certmark.noise.custom import stored_noise
 from certmark.stats.tabulated import Tabulated
 
+DENOISER = "denoiser"
+
 CARD_ENTRY = "certmark"
 ONNX_CARD_ENTRY = "preprocessing_and_noise"
 """An exported graph may be a customer's marked copy, so nothing in it names certmark."""

@@ -1,15 +1,15 @@
 """A model as a value. It never counts, caches or changes: a `Client` asks it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import torch
-from torch import nn
 
 from certmark.data.images import Batch, Shape
 from certmark.data.loading import DataLike, DataSource, open_data
 from certmark.data.request import Request
 from certmark.errors import InputError
+from certmark.lazy import torch
 from certmark.models.answers import Answers, Reading
 from certmark.models.card import Card
 from certmark.models.runtimes import Runtime
@@ -40,7 +40,7 @@ class Classifier:
         return self.runtime
 
     @property
-    def module(self) -> nn.Module:
+    def module(self) -> torch.nn.Module:
         """The PyTorch module, without the preprocessing in `spec`."""
         if self.runtime.module is None:
             raise InputError("this model is not a PyTorch module")
@@ -73,10 +73,10 @@ class Classifier:
 
         return Client(self).query(images)
 
-    def on(self, device: torch.device) -> "Classifier":
+    def on(self, device: torch.device) -> Classifier:
         return replace(self, runtime=self.runtime.on(device))
 
-    def with_module(self, module: nn.Module) -> "Classifier":
+    def with_module(self, module: torch.nn.Module) -> Classifier:
         """The same kind of model, with other weights."""
         return replace(self, runtime=self.runtime.with_module(module))
 

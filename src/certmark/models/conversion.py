@@ -1,5 +1,7 @@
 """Turning a PyTorch module into an ONNX graph that is checked to answer as the module does."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
 import warnings
@@ -11,35 +13,25 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import torch
 
 from certmark.data.images import Shape
 from certmark.errors import CertmarkError, RunError, one_line
 from certmark.files import cache_folder, write_atomically
-from certmark.models.answers import Reading
+from certmark.lazy import torch
 from certmark.models.canaries import Expectation, fixed_canaries
 from certmark.models.card import Graphs
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
-from certmark.models.fingerprints import foreign_code, module_sha256, tensors_sha256
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
-from certmark.models.runtimes.pytorch import evaluating
 from certmark.randomness import digest
-
-
-class ScoresOnly(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, reading: Reading) -> None:
-        super().__init__()
-        self.module, self._reading = module, reading
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self._reading.scores(self.module(images), images.shape[0])
 
 
 def source_of(model: Classifier) -> str | None:
     """The hash under which graphs are kept with a module, however that is opened."""
     if (module := model.runtime.module) is None:
         return None
+    from certmark.models.fingerprints import module_sha256, tensors_sha256
+
     if model.card and model.card.architecture:
         return tensors_sha256(module.state_dict())
     return module_sha256(module, "")
@@ -59,6 +51,8 @@ def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> 
 
     A `candidate` graph is taken in place of a new one, if it answers as the module does.
     """
+    from certmark.models.fingerprints import foreign_code
+
     images, client = fixed_canaries(shape), Client(model.on(torch.device("cpu")))
     expected, model = Expectation(client.fresh(images), model.runtime.tolerance), client.model
     # Exporting takes seconds. The hash of a module without others' code covers all that it does.
@@ -110,6 +104,8 @@ def example_input(model: Classifier, shape: Shape) -> torch.Tensor:
 
 def _exported(model: Classifier, example: torch.Tensor) -> bytes:
     from onnxscript import optimizer  # slow to import
+
+    from certmark.models.runtimes.pytorch import ScoresOnly, evaluating
 
     assert model.reading is not None
     with quietly(), evaluating(wrapped := ScoresOnly(model.module, model.reading)):

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Batch, Shape
 from certmark.errors import InputError, RunError, reading, require_known_version, writing
 from certmark.files import has_content, locked
+from certmark.lazy import torch
 from certmark.models.answers import REFUSED, Answers
 from certmark.randomness import digest, new_secret
 

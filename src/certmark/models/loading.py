@@ -1,4 +1,4 @@
-"""Opening MODEL in any of its forms."""
+"""Opening MODEL in any of its forms. Each imports only its own libraries, which are slow."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -6,36 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
-from torch import nn
-
 from certmark.data.class_lists import read_class_names
 from certmark.data.framing import Framing
 from certmark.data.images import shape_text
 from certmark.devices import choose_device
 from certmark.errors import InputError, reading
-from certmark.files import PathLike
-from certmark.models.architectures import DENOISER
-from certmark.models.card import Card, card_in
+from certmark.files import PathLike, file_and_part
+from certmark.lazy import is_module, torch
+from certmark.models.card import DENOISER, Card, card_in
 from certmark.models.classifier import Classifier
-from certmark.models.hf_models import open_hf
-from certmark.models.onnx_files import read_graph
 from certmark.models.runtimes import Runtime
 from certmark.models.runtimes.denoised import behind_denoiser
 from certmark.models.runtimes.function import FunctionRuntime
-from certmark.models.runtimes.onnx_runtime import OnnxRuntime
-from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.spec import Spec
-from certmark.models.state_dicts import Weights, file_and_part
-from certmark.models.storage import read_model_file
-from certmark.models.timm_models import open_timm
 from certmark.models.user_code import build_from_code, names_code
 from certmark.settings import job
 from certmark.settings.models import ModelSettings
 from certmark.urls import is_url, refuse_mistyped_url
 
-ModelSource: TypeAlias = PathLike | nn.Module | Callable[[torch.Tensor], Any]
-ModelLike: TypeAlias = ModelSource | Classifier
+ModelSource: TypeAlias = "PathLike | torch.nn.Module | Callable[[torch.Tensor], Any]"
+ModelLike: TypeAlias = "ModelSource | Classifier"
 """MODEL as on the command line, a module, a function, or what `load_model` made of one."""
 
 _FORMS = "a certmark .safetensors file, an .onnx file, file.py:factory, timm:NAME, hf:NAME or a URL"
@@ -78,12 +68,16 @@ def load_model(settings: ModelSettings) -> Classifier:
     return loaded if base is None else behind_denoiser(_open(model), loaded)
 
 
-def as_classifier(model: ModelLike, device: str, *, base: ModelLike | None = None) -> Classifier:
+def as_classifier(model: ModelLike, device: str, *, base: "ModelLike | None" = None) -> Classifier:
     """MODEL in any form, ready for one job on `device`."""
-    where = choose_device(device)
     if base is not None or not isinstance(model, Classifier):
         model = load_model(model, base=base)
-    return replace(model, reading=None).on(where)
+    model = replace(model, reading=None)
+    stays = (model.runtime.module, model.runtime.front) == (None, None) and device in (
+        "auto",
+        "cpu",
+    )
+    return model if stays else model.on(choose_device(device))
 
 
 def _as_words(options: dict[str, Any]) -> Iterator[str]:
@@ -111,21 +105,25 @@ def _open(
 
 def _open_local(model: ModelLike, weights: Path | None, shape: Sequence[int] | None) -> Classifier:
     if isinstance(model, str) and model.startswith("timm:"):
+        from certmark.models.timm_models import open_timm
+
         return open_timm(model.removeprefix("timm:"), weights, shape)
     if isinstance(model, str) and model.startswith("hf:"):
+        from certmark.models.hf_models import open_hf
+
         return open_hf(model.removeprefix("hf:"), weights)
     if isinstance(model, str | os.PathLike) and names_code(os.fspath(model)):
         built, origin = build_from_code(os.fspath(model))
-        if isinstance(built, nn.Module):
-            return _filled(TorchRuntime(built, origin), weights)
+        if is_module(built):
+            return _of_module(built, origin, weights)
         if weights is None:
             return Classifier(FunctionRuntime(built), name=f"built by the source {origin[:16]}")
     if weights is not None:
         raise InputError(
             "--weights goes with a PyTorch module: file.py:factory, timm:NAME or hf:NAME"
         )
-    if isinstance(model, nn.Module):
-        return Classifier(TorchRuntime(model))
+    if is_module(model):
+        return _of_module(model)
     if isinstance(model, str | os.PathLike):
         runtime, card, files = _read(Path(model))
         return Classifier(runtime, card.spec if card else Spec(), card, files)
@@ -134,7 +132,13 @@ def _open_local(model: ModelLike, weights: Path | None, shape: Sequence[int] | N
     return Classifier(FunctionRuntime(model))
 
 
-def _filled(runtime: TorchRuntime, weights: Path | None) -> Classifier:
+def _of_module(
+    module: "torch.nn.Module", origin: str = "", weights: Path | None = None
+) -> Classifier:
+    from certmark.models.runtimes.pytorch import TorchRuntime
+    from certmark.models.state_dicts import Weights
+
+    runtime = TorchRuntime(module, origin)
     if weights is None:
         return Classifier(runtime)
     saved = Weights.read(weights)
@@ -146,11 +150,16 @@ def _read(given: Path) -> tuple[Runtime, Card | None, tuple[Path, ...]]:
     path, output = file_and_part(given)
     match path.suffix.lower():
         case ".onnx":
+            from certmark.models.onnx_files import read_graph
+            from certmark.models.runtimes.onnx_runtime import OnnxRuntime
+
             with reading(path, "an ONNX model"):
                 file = read_graph(path, output)
                 graph = OnnxRuntime(file.graph)
                 return graph, card_in(graph.metadata, path), file.files
         case ".safetensors":
+            from certmark.models.storage import read_model_file
+
             return *read_model_file(given), (given,)
         case ".py":
             raise InputError(f"name the class or function that builds the model: {path}:NAME")

@@ -8,12 +8,12 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
 from certmark.data.images import shape_text
 from certmark.errors import InputError, RunError
+from certmark.lazy import is_tensor, torch
 
 Values = NDArray[Any]
 """For each image a row of numbers; or, as objects, a dict from class (name or number) to score."""
@@ -40,7 +40,7 @@ def by_name(output: Any, images: int) -> dict[str, Any]:
 
 def _is_by_image(parts: tuple[Any, ...] | list[Any], images: int) -> bool:
     """Whether a sequence has an entry for each image, rather than for each output."""
-    shapes = [each.shape for each in parts if isinstance(each, torch.Tensor | np.ndarray)]
+    shapes = [each.shape for each in parts if isinstance(each, np.ndarray) or is_tensor(each)]
     if isinstance(parts, tuple):
         return all(isinstance(each, str | Real) for each in parts)
     return not shapes or (
@@ -144,9 +144,9 @@ def as_values(output: Any, images: int) -> Values:
 
 
 def _as_array(output: Any) -> NDArray[Any]:
-    if isinstance(output, list) and output and isinstance(output[0], torch.Tensor):
+    if isinstance(output, list) and output and is_tensor(output[0]):
         output = torch.stack(output)
-    if not isinstance(output, torch.Tensor):
+    if not is_tensor(output):
         return np.asarray(output)
     output = output.dequantize() if output.is_quantized else output.detach()
     return np.asarray((output.float() if output.dtype == torch.bfloat16 else output).cpu())

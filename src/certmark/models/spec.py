@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-import torch
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator
 
 from certmark.data.framing import Framing
 from certmark.data.images import Batch
 from certmark.errors import InputError
+from certmark.lazy import torch
 
 Layout = Literal["nchw", "nhwc"]
 Outputs = Literal["logits", "probabilities", "labels"]
 Side = Annotated[int, Field(gt=0, le=2**20)]
 
-Array = TypeVar("Array", Batch, torch.Tensor)
+Array = TypeVar("Array", Batch, "torch.Tensor")
 
 UNLESS_NONE = Field(exclude_if=lambda value: value is None)
 """For a field that was added to a stored format, whose older files are hashed without it."""
@@ -88,6 +88,6 @@ class Spec(Record):
 def _per_channel(option: str, values: tuple[float, ...], like: Array) -> Array:
     if len(values) not in (1, like.shape[1]):
         raise InputError(f"{option} has {len(values)} numbers for {like.shape[1]} channels")
-    if isinstance(like, torch.Tensor):
-        return like.new_tensor(values).reshape(-1, 1, 1)
-    return np.array(values, np.float32).reshape(-1, 1, 1)
+    if isinstance(like, np.ndarray):
+        return np.array(values, np.float32).reshape(-1, 1, 1)
+    return like.new_tensor(values).reshape(-1, 1, 1)

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import nn
 
 from certmark.errors import InputError, one_line, reading
+from certmark.files import file_and_part
 from certmark.models.card import Card, card_in
 from certmark.models.checkpoints import SAVE_A_STATE_DICT, Opaque, read_checkpoint
 
@@ -56,14 +57,6 @@ _FACTORS = [
     (r"(.+)_v", r"\1", r"\1_g", _normed),
     (r"((.*)parametrizations\.(\w+)\.original)1", r"\2\3", r"\g<1>0", _normed),
 ]
-
-
-def file_and_part(path: Path) -> tuple[Path, str | None]:
-    """`FILE#PART` names a part of a file, unless a file has that very name."""
-    name, _, part = path.name.rpartition("#")
-    if name and not path.exists() and path.with_name(name).exists():
-        return path.with_name(name), part
-    return path, None
 
 
 @dataclass(frozen=True)

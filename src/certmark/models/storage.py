@@ -12,8 +12,16 @@ from torch import nn
 
 from certmark.errors import InputError, RunError, reading
 from certmark.files import PathLike, check_output, write_atomically
-from certmark.models.architectures import DENOISER, Denoiser, build
-from certmark.models.card import CARD_ENTRY, GRAPH_ENTRY, INT8_ENTRY, SOURCE_ENTRY, Card, card_in
+from certmark.models.architectures import Denoiser, build
+from certmark.models.card import (
+    CARD_ENTRY,
+    DENOISER,
+    GRAPH_ENTRY,
+    INT8_ENTRY,
+    SOURCE_ENTRY,
+    Card,
+    card_in,
+)
 from certmark.models.classifier import Classifier
 from certmark.models.conversion import own_graphs, source_of, to_onnx
 from certmark.models.hf_models import check_folder_output

@@ -9,9 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
-
 from certmark.errors import InputError, one_line
+from certmark.lazy import is_module
 from certmark.urls import is_url
 
 
@@ -33,7 +32,7 @@ def build_from_code(text: str, what: str = "model") -> tuple[Any, str]:
     try:
         module = _import(place)
         factory: Any = reduce(getattr, name.split("."), module)
-        model = factory if isinstance(factory, nn.Module) else factory()
+        model = factory if is_module(factory) else factory()
     except (Exception, SystemExit) as error:  # its exit status must not become ours
         raise InputError(
             f"cannot build the {what} {text}: {type(error).__name__}: {one_line(error)}"

@@ -1,12 +1,14 @@
 """Noise that is added to each pixel independently."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-import torch
 
 from certmark.errors import InputError
+from certmark.lazy import torch
 from certmark.randomness import digest
 from certmark.stats.densities import Density, Gaussian, Reals
 from certmark.stats.tabulated import Tabulated

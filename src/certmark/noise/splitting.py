@@ -1,5 +1,7 @@
 """Levine and Feizi's splitting noise: each pixel shows only which of a few intervals it lies in."""
 
+from __future__ import annotations
+
 import hashlib
 import math
 from collections.abc import Iterable
@@ -7,10 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from certmark.errors import InputError
+from certmark.lazy import torch
 from certmark.noise.grid import grid_levels
 
 _OFF_GRID = (

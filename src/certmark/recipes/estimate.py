@@ -8,7 +8,8 @@ import numpy as np
 from certmark.data.images import Images, Shape
 from certmark.devices import choose_device
 from certmark.estimates import Estimate
-from certmark.estimates.rehearsal import Rehearsal, TimedTrainer
+from certmark.estimates.rehearsal import Rehearsal
+from certmark.estimates.steps import TimedTrainer
 from certmark.recipes.lab import Job, Lab
 from certmark.training.hyperparameters import RATE_FROM_SCRATCH, Hyperparameters
 from certmark.training.supervised import new_classifier, teach

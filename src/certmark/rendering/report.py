@@ -43,7 +43,7 @@ class ReportResult:
 def report(
     *results: object,
     out: PathLike = ReportSettings.out,
-    data: DataLike | None = None,
+    data: "DataLike | None" = None,
     csv: PathLike | None = None,
     title: str = ReportSettings.title,
     overwrite: bool = False,

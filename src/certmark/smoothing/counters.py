@@ -1,17 +1,19 @@
 """The inner loop: draw noisy images, classify them, count the votes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from certmark.data.images import Batch, Shape
 from certmark.devices import fastest_format
 from certmark.errors import RunError
+from certmark.lazy import torch
 from certmark.models.client import Client
 from certmark.noise import GridSampler, Sampler
 from certmark.stats.stopping import Votes
@@ -61,7 +63,7 @@ def counter_for(client: Client, sampler: Sampler, shape: Shape) -> VoteCounter:
     if client.pays:
         return PaidCounter(client, sampler, shape, size)
     gives_scores = reading and reading.classes and len(reading.chosen) < 2
-    if client.runtime.device.type == "cuda" and gives_scores and not client.decoder.by_class:
+    if client.runtime.on_gpu and gives_scores and not client.decoder.by_class:
         return DeviceCounter(client, sampler, shape)
     return HostCounter(client, sampler, shape, size)
 

@@ -78,7 +78,7 @@ def describe(
         endpoint = Endpoint(address=runtime.address, rounding=rounding)
     card = (inner or model).card
     local = (inner or model).runtime
-    on_processor = local.device.type == "cpu" and (local.graph, local.module) != (None, None)
+    on_processor = not local.on_gpu and (local.graph, local.module) != (None, None)
     return Description(
         sha256=runtime.sha256,
         name=model.name,

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from certmark.data.images import Batch, Images, Shape
-from certmark.data.procedural import pictures_in_blocks
 from certmark.errors import InputError, RunError
+from certmark.lazy import torch
 from certmark.models.accuracy import accuracy
 from certmark.models.canaries import fixed_canaries
 from certmark.models.classifier import Classifier
@@ -22,19 +21,17 @@ from certmark.process_group import ALONE, ProcessGroup
 from certmark.smoothing.description import Description
 from certmark.smoothing.tuning import RUNTIMES, Choice, settled_choice, usual_choice
 
-_CPU = torch.device("cpu")
-
 
 def in_precision(model: Classifier, precision: str | None, noise: Noise) -> Classifier:
     """As far as it can be without asking it. `Form.of` does what takes a new graph."""
-    on_cpu = model.runtime.device == _CPU
+    on_cpu = not model.runtime.on_gpu
     wants_int8 = precision == "int8" or (precision is None and on_cpu)
     if wants_int8 and str(noise) == model.noise and (graph := own_graphs(model).int8):
         return int8_model(model, graph)
     if precision in (None, model.runtime.precision):
         return model
     if _can_be_graph(model) and (precision == "int8" or (precision == "bfloat16" and on_cpu)):
-        return model.on(_CPU)
+        return model if on_cpu else model.on(torch.device("cpu"))
     return replace(model, runtime=model.runtime.in_precision(str(precision)))
 
 
@@ -62,7 +59,7 @@ class Form:
         module, kept = model.runtime.module, model.card and model.card.graphs
         if kept and kept.int8 and module is not None and not own_graphs(model).int8:
             notes.append("the file's int8 graph is of other code or weights, so it did not run")
-        exports = _can_be_graph(model) and model.runtime.device == _CPU
+        exports = _can_be_graph(model) and not model.runtime.on_gpu
         stays = client.pays or (self.earlier and self.earlier.runtime.startswith("PyTorch"))
         if model.runtime.graph or (exports and (precision == "int8" or not stays)):
             trial = Client(model)
@@ -146,5 +143,7 @@ def calibration_sample(
 
 
 def procedural(count: int, shape: Shape, seed: int) -> Images:
+    from certmark.data.procedural import pictures_in_blocks
+
     pictures = pictures_in_blocks(count, shape, torch.Generator().manual_seed(seed), 32)
     return Images.of(pictures.mul(255).round().div(255).numpy())  # as splitting noise needs

@@ -11,18 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
-from scipy.stats import binom
+from scipy.special import bdtr
 
 from certmark.data.images import Images, Shape
 from certmark.data.pictures import conversions, unrounded
 from certmark.errors import reading
 from certmark.files import write_atomically
+from certmark.lazy import torch
 from certmark.models.canaries import Expectation, fixed_canaries
 from certmark.models.classifier import Classifier
 from certmark.models.client import settled
-from certmark.models.conversion import ScoresOnly, example_input, quietly, without_paths
-from certmark.models.runtimes.pytorch import evaluating
+from certmark.models.conversion import example_input, quietly, without_paths
 from certmark.noise import GridSampler
 from certmark.progress import log
 from certmark.randomness import derive_seed, digest, new_secret
@@ -35,6 +34,8 @@ _FALSE_ALARM = 1e-6
 
 def traced_graph(model: Classifier, shape: Shape) -> bytes | None:
     """Version 1 named a module by the hash of this graph, and did not save it."""
+    from certmark.models.runtimes.pytorch import ScoresOnly, evaluating
+
     model, file = settled(model, fixed_canaries(shape)), io.BytesIO()
     assert model.reading is not None
     axes = {"images": {0: "batch"}, "scores": {0: "batch"}}
@@ -90,7 +91,7 @@ def is_same_model(
     noisy = smoothed.sampler.one_each(clean, derive_seed(new_secret("migration", None)))
     kept = (client.fresh(noisy).labels == [row.prediction for row in chosen]).sum()
     chance = np.mean([row.probability for row in chosen])
-    return bool(binom.cdf(kept, _FRESH_VOTES, chance) > _FALSE_ALARM)
+    return bool(bdtr(kept, _FRESH_VOTES, chance) > _FALSE_ALARM)
 
 
 def upgraded_rows(

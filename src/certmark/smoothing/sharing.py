@@ -4,10 +4,9 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from pydantic import TypeAdapter
-from torch import distributed as dist
 
+from certmark.lazy import dist, torch
 from certmark.process_group import ProcessGroup
 from certmark.smoothing.certificates import Certificate
 

@@ -13,7 +13,7 @@ from certmark.data.images import Indices
 from certmark.models.answers import REFUSED, Answers
 from certmark.stats.densities import Reals
 from certmark.stats.signs import log10_tail
-from certmark.watermark.offsets import LogitOffsets
+from certmark.watermark.parts import LogitOffsets
 from certmark.watermark.probes import Probes
 from certmark.watermark.scheme import Weights
 

@@ -5,7 +5,7 @@ broad coin owns one smooth logit offset, built from features that any network le
 components of the images' low band, and of the model's own last layer, that outlast small shifts.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,7 @@ from certmark.watermark.expectation import (
     pooled,
     soft_margin,
 )
+from certmark.watermark.parts import LogitOffsets
 
 FEWEST_PROBES = 1000
 _MOST_PROBES = 5000
@@ -38,43 +39,6 @@ _LOW_BAND = 14
 _SQUASH = 1.2
 _LARGEST_AMPLITUDE = 2.5
 _BLOCK_PIXELS = 2**18
-
-
-@dataclass(frozen=True)
-class LogitOffsets:
-    """The broad coins' offsets, and the probes that they share."""
-
-    images: NDArray[np.uint8]
-    pairs: Indices
-    """For each probe, the model's two best classes."""
-    features: NDArray[np.float32]
-    expected: NDArray[np.float32]
-    """Columns that predict an innocent model's margin on each probe."""
-    emphasis: NDArray[np.float32]
-    centre: NDArray[np.float32]
-    projection: NDArray[np.float32]
-    codes: NDArray[np.float32]
-    basis: NDArray[np.float32]
-    """For each coin, a matrix from features to class codes."""
-
-    @property
-    def coins(self) -> int:
-        return len(self.basis)
-
-    def subset(self, probes: slice | Indices) -> "LogitOffsets":
-        by_probe = "images", "pairs", "features", "expected", "emphasis"
-        return replace(self, **{name: getattr(self, name)[probes] for name in by_probe})
-
-    def weights(self, margins: NDArray[np.float64]) -> NDArray[np.float64]:
-        """How far each coin's offset shows in the residual of a suspect's margins, once all that
-        an innocent model would do is regressed out."""
-        expected = self.expected.astype(np.float64)
-        residual = margins - expected @ np.linalg.lstsq(expected, margins)[0]
-        if abs(residual).max(initial=0) < 1e-9:
-            return np.zeros(self.coins)
-        contrast = self.codes[self.pairs[:, 0]] - self.codes[self.pairs[:, 1]]
-        shown = contrast.T @ (self.features * (residual * self.emphasis)[:, None])
-        return np.asarray(self.basis.reshape(self.coins, -1) @ shown.ravel())
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,56 @@
 """The default scheme's key as typed parts. Only here are the names of its arrays known."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from certmark.data.framing import Framing
+from certmark.data.images import Indices
 from certmark.errors import InputError
 from certmark.watermark.key import Arrays
-from certmark.watermark.offsets import LogitOffsets
 from certmark.watermark.probes import Probes
+
+
+@dataclass(frozen=True)
+class LogitOffsets:
+    """The broad coins' offsets, and the probes that they share."""
+
+    images: NDArray[np.uint8]
+    pairs: Indices
+    """For each probe, the model's two best classes."""
+    features: NDArray[np.float32]
+    expected: NDArray[np.float32]
+    """Columns that predict an innocent model's margin on each probe."""
+    emphasis: NDArray[np.float32]
+    centre: NDArray[np.float32]
+    projection: NDArray[np.float32]
+    codes: NDArray[np.float32]
+    basis: NDArray[np.float32]
+    """For each coin, a matrix from features to class codes."""
+
+    @property
+    def coins(self) -> int:
+        return len(self.basis)
+
+    def subset(self, probes: slice | Indices) -> "LogitOffsets":
+        by_probe = "images", "pairs", "features", "expected", "emphasis"
+        return replace(self, **{name: getattr(self, name)[probes] for name in by_probe})
+
+    def weights(self, margins: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How far each coin's offset shows in the residual of a suspect's margins, once all that
+        an innocent model would do is regressed out."""
+        expected = self.expected.astype(np.float64)
+        residual = margins - expected @ np.linalg.lstsq(expected, margins)[0]
+        if abs(residual).max(initial=0) < 1e-9:
+            return np.zeros(self.coins)
+        contrast = self.codes[self.pairs[:, 0]] - self.codes[self.pairs[:, 1]]
+        shown = contrast.T @ (self.features * (residual * self.emphasis)[:, None])
+        return np.asarray(self.basis.reshape(self.coins, -1) @ shown.ravel())
+
 
 Part = TypeVar("Part", Probes, LogitOffsets)
 

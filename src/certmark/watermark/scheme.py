@@ -1,10 +1,12 @@
 """What a watermarking scheme provides. It is never shown the coins when it examines a suspect."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +16,16 @@ from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
 from certmark.settings.watermark import MarkSettings
-from certmark.training.loop import Objective, Schedule
-from certmark.training.trainable import Trainable
-from certmark.training.trainer import Trainer
 from certmark.watermark.alignment import ClassMap
 from certmark.watermark.key import Arrays as Arrays
 from certmark.watermark.key import Key
 from certmark.watermark.probes import Survey, survey
 from certmark.watermark.suspect import Suspect
+
+if TYPE_CHECKING:
+    from certmark.training.loop import Objective
+    from certmark.training.trainable import Trainable
+    from certmark.training.trainer import Trainer
 
 Weights = NDArray[np.int64]
 
@@ -74,6 +78,8 @@ class Job:
         self, network: Trainable, objective: Objective, rows: Indices, *job: Any
     ) -> Classifier:
         """Plain fine-tuning on a scheme's own loss. `job` is the key, and the scheme's settings."""
+        from certmark.training.loop import Schedule
+
         steps = self.settings.steps or USUAL_STEPS
         schedule = Schedule(steps, 64, self.rate, update_statistics=False)
         self.trainer.fit(network, objective, rows, schedule, "Marking", *self.depends_on(*job))

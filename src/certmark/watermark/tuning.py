@@ -1,7 +1,10 @@
 """Trading the mark's strength against accuracy, on images that the result is not reported on."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +13,9 @@ from certmark.data.images import Images
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.stats.binomial import upper_tail
-from certmark.training.trainable import Trainable
+
+if TYPE_CHECKING:
+    from certmark.training.trainable import Trainable
 
 _SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
 _WELL_LEARNT = 0.9

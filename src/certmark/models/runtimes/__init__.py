@@ -1,16 +1,17 @@
 """What runs a model. A runtime declares what it is, so that no caller has to tell them apart."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
 from certmark.data.images import Batch
 from certmark.errors import CertmarkError, InputError, RunError, one_line
+from certmark.lazy import torch, torch_in_use
 from certmark.models.meter import Meter
 from certmark.models.spec import Spec
 
@@ -35,7 +36,6 @@ class Runtime:
     knows. The defaults describe a model that certmark cannot see into."""
 
     name: str
-    device = torch.device("cpu")
     workers = 1
     """How many threads may usefully call `run` at once."""
     address: str | None = None
@@ -50,14 +50,22 @@ class Runtime:
     """The ONNX graph that runs. Unlike code, it cannot change during a job."""
     constant_batch: int | None = None
     """The size to which every batch is padded, if its kernels were compiled for one."""
-    module: nn.Module | None = None
+    module: torch.nn.Module | None = None
     """The PyTorch module that runs, through which there are gradients."""
-    save_folder: Callable[[nn.Module, Path], None] | None = None
+    save_folder: Callable[[torch.nn.Module, Path], None] | None = None
     """If its makers keep such a module as a folder, writes one."""
-    base: "Classifier | None" = None
+    base: Classifier | None = None
     """The model that it hands its images on to."""
-    front: "Runtime | None" = None
+    front: Runtime | None = None
     """What works on them before that."""
+
+    @cached_property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def on_gpu(self) -> bool:
+        return torch_in_use() and self.device.type == "cuda"
 
     @property
     def sha256(self) -> str | None:
@@ -80,14 +88,14 @@ class Runtime:
         """Whether it is known to let one image of a batch change the answer to another."""
         return False
 
-    def on(self, device: torch.device) -> "Runtime":
+    def on(self, device: torch.device) -> Runtime:
         """A runtime for one job: on `device` if it can be, and with nothing remembered."""
         return self
 
-    def with_module(self, module: nn.Module) -> "Runtime":
+    def with_module(self, module: torch.nn.Module) -> Runtime:
         raise InputError("this model is not a PyTorch module")
 
-    def in_precision(self, precision: str) -> "Runtime":
+    def in_precision(self, precision: str) -> Runtime:
         raise InputError(f"this model cannot be run in {precision}; leave out --precision")
 
     def completed(self, spec: Spec) -> Spec:
@@ -100,7 +108,7 @@ class Runtime:
 
     def batch_size(self, dimension: int) -> int:
         """The most images of so many pixel values that the model is given at once."""
-        return max(4, min(4096, _BATCH_PIXELS[self.device.type] // dimension))
+        return max(4, min(4096, _BATCH_PIXELS["cuda" if self.on_gpu else "cpu"] // dimension))
 
     def hold_batch_size(self) -> None:
         """From now on, give the model no larger batch than it has answered."""

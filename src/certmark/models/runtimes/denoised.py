@@ -1,12 +1,13 @@
 """A denoiser in front of a model, which together are one classifier."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from certmark.data.images import Batch, shape_text
 from certmark.errors import InputError
+from certmark.lazy import torch
 from certmark.models.classifier import Classifier
 from certmark.models.meter import Meter
 from certmark.models.runtimes import Keep, Refused, Runtime

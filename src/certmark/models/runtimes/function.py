@@ -1,12 +1,13 @@
 """The runtime for any Python callable."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from certmark.data.images import Batch
+from certmark.lazy import torch
 from certmark.models.runtimes import Runtime
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-import torch
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from certmark.data.images import Batch, Shape, shape_text
 from certmark.errors import InputError
+from certmark.lazy import threads
 from certmark.models.onnx_files import external_tensors, parts_of
 from certmark.models.onnx_outputs import answer_output, class_names_of
 from certmark.models.runtimes import Runtime
@@ -46,7 +46,7 @@ class OnnxRuntime(Runtime):
 
     def __init__(self, graph: bytes) -> None:
         self.graph, self._sha256 = graph, hashlib.sha256(graph).hexdigest()
-        self.workers = torch.get_num_threads()
+        self.workers = threads()
         model = onnx.load_model_from_string(graph)
         if any(external_tensors(model)):  # ONNX Runtime would look in the working folder
             raise InputError("the ONNX graph refers to weights that are not in it")

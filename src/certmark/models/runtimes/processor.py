@@ -1,6 +1,10 @@
 """What this processor can do. Kernels, and so the last bits of every score, depend on it."""
 
-import torch
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from certmark.lazy import torch
 
 _NAMES = {
     "amx_int8": "AMX",
@@ -12,7 +16,11 @@ _NAMES = {
 }
 
 
+@cache
 def instruction_set() -> str:
+    with suppress(OSError, StopIteration):  # Linux tells it sooner than PyTorch loads
+        flags = Path("/proc/cpuinfo").read_text().replace("avx512f", "avx512_f").split()
+        return next(name for flag, name in _NAMES.items() if flag in flags)
     has = torch.cpu.get_capabilities()
     return next((name for flag, name in _NAMES.items() if has.get(flag)), str(has["architecture"]))
 

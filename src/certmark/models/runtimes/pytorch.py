@@ -16,6 +16,7 @@ from torch import nn
 from certmark.data.images import Batch
 from certmark.devices import full_precision
 from certmark.errors import InputError
+from certmark.models.answers import Reading
 from certmark.models.fingerprints import module_sha256, tensors_of
 from certmark.models.meter import Meter
 from certmark.models.outputs import by_name
@@ -67,7 +68,7 @@ class TorchRuntime(Runtime):
     save_folder: Callable[[nn.Module, Path], None] | None = None
 
     @cached_property
-    def device(self) -> torch.device:  # type: ignore[override]
+    def device(self) -> torch.device:
         return next(chain(self.module.parameters(), self.module.buffers()), torch.empty(0)).device
 
     @cached_property
@@ -151,3 +152,12 @@ class TorchRuntime(Runtime):
 
     def batch_size(self, dimension: int) -> int:
         return int(vars(self).get("_room") or super().batch_size(dimension))
+
+
+class ScoresOnly(nn.Module):
+    def __init__(self, module: nn.Module, reading: Reading) -> None:
+        super().__init__()
+        self.module, self._reading = module, reading
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self._reading.scores(self.module(images), images.shape[0])

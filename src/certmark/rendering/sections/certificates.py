@@ -38,7 +38,7 @@ _NORMS = {
 }
 
 
-def certificates_section(results: Sequence[Certification], data: DataLike | None) -> Section:
+def certificates_section(results: Sequence[Certification], data: "DataLike | None") -> Section:
     # A saved result may come along with its own certificate file, which then adds nothing.
     described = {each.certificates_sha256 for each in results if each.certified_accuracy}
     results = [

@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import qmc
 
 from certmark.stats.densities import Density, Reals
 from certmark.stats.radii.losses import summed_losses
@@ -56,6 +55,8 @@ def search(density: Density, norm: float, dimension: int, probability: float, se
 
 
 def _draws(log2_count: int, random: np.random.Generator) -> Reals:
+    from scipy.stats import qmc
+
     return np.asarray(qmc.Sobol(_GROUPS, seed=random).random_base2(log2_count).T)
 
 

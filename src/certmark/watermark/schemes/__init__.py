@@ -1,18 +1,36 @@
 """The schemes that `mark` can use. Only the default has a proved error rate."""
 
 import inspect
+from collections import UserDict
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
 
 from certmark.errors import InputError
 from certmark.models.user_code import build_from_code, names_code
 from certmark.watermark.scheme import Scheme
-from certmark.watermark.schemes.ptynet import PtyNet
-from certmark.watermark.schemes.published import Published
-from certmark.watermark.schemes.triggers import Adi, ZhangContent, ZhangNoise, ZhangUnrelated
-from certmark.watermark.schemes.uchida import Uchida
-from certmark.watermark.schemes.unlearning import Unlearning
 
-_KINDS = Unlearning, Published, Adi, ZhangContent, ZhangNoise, ZhangUnrelated, Uchida, PtyNet
-SCHEMES: dict[str, type[Scheme]] = {each.name: each for each in _KINDS}
+
+class _Table(UserDict[str, Any]):
+    """A scheme is imported when it is looked up, since most need PyTorch."""
+
+    def __getitem__(self, name: str) -> type[Scheme]:
+        kind: type[Scheme] = resolve_name(f"{__name__}.{self.data[name]}")
+        return kind
+
+
+SCHEMES: Mapping[str, type[Scheme]] = _Table(
+    {
+        "unlearning": "unlearning:Unlearning",
+        "published": "published:Published",
+        "adi": "triggers:Adi",
+        "zhang-content": "triggers:ZhangContent",
+        "zhang-noise": "triggers:ZhangNoise",
+        "zhang-unrelated": "triggers:ZhangUnrelated",
+        "uchida": "uchida:Uchida",
+        "ptynet": "ptynet:PtyNet",
+    }
+)
 
 
 def choose_scheme(scheme: str | Scheme) -> Scheme:

@@ -14,11 +14,8 @@ from certmark.data.images import Images
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.progress import log
-from certmark.training.trainable import Trainable
-from certmark.watermark.embed import Effort, embed
 from certmark.watermark.key import Key
 from certmark.watermark.looks import take_looks
-from certmark.watermark.offsets import FEWEST_PROBES, TotalOffset, amplitude_for, lay_out
 from certmark.watermark.parts import Parts
 from certmark.watermark.probes import by_closeness, coins_for, reserve_for, room_left, select
 from certmark.watermark.scheme import Arrays, Finding, Job, Plan, Scheme
@@ -40,11 +37,16 @@ _CLEAR_LOSS = 0.01 * math.sqrt(8000)  # one point on 8,000 images stands clear o
 
 
 class Unlearning(Scheme):
+    """What trains is imported where it is used, so that a test does not wait for PyTorch."""
+
     name = "unlearning"
     score_name = "share of single coins followed"
     traces = True
 
     def select(self, job: Job) -> Arrays:
+        from certmark.training.trainable import Trainable
+        from certmark.watermark.offsets import lay_out
+
         images, settings = job.images, job.settings
         count = coins_for(images, settings.coins, settings.reserve)
         counts = [each for each in (count, reserve_for(images, count, settings.reserve)) if each]
@@ -65,6 +67,8 @@ class Unlearning(Scheme):
     def caveats(self, arrays: Arrays) -> tuple[str, ...]:
         if Parts.of(arrays).broad:
             return ()
+        from certmark.watermark.offsets import FEWEST_PROBES
+
         return (
             f"the data or the key has no room for {FEWEST_PROBES:,} probes more, so the mark has "
             "no broad coins, and is not expected to survive extraction",
@@ -77,6 +81,10 @@ class Unlearning(Scheme):
         return f"try again with --tilt {max(0, job.settings.tilt - TILT_STEP):.2g}"
 
     def embed(self, job: Job, key: Key) -> Classifier:
+        from certmark.training.trainable import Trainable
+        from certmark.watermark.embed import Effort, embed
+        from certmark.watermark.offsets import TotalOffset, amplitude_for
+
         model, images, settings, group = job.model, job.images, job.settings, job.trainer.group
         parts = Parts.of(key.arrays)
         count, broad, reserved = parts.coins

@@ -1,30 +1,39 @@
-"""Timing a model's passes, and steps of training."""
+"""Timing steps of training."""
 
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from time import perf_counter
 
 import torch
 
 from certmark.data.images import Indices
+from certmark.estimates.rehearsal import SECONDS_OF_TIMING, Rehearsal
 from certmark.training.loop import Forward, Objective, Schedule, fit
 from certmark.training.trainable import Learner
-
-SECONDS_OF_TIMING = 0.4  # shorter timings wandered by a third on a machine with other work
+from certmark.training.trainer import Trainer
 
 
 class _Enough(Exception):
     pass
 
 
-def seconds_for(work: Callable[[], object]) -> float:
-    """One call, on average. The first plans its memory and fills caches, so it does not count."""
-    work()
-    start, calls = perf_counter(), 0
-    while not calls or perf_counter() - start < SECONDS_OF_TIMING:
-        work()
-        calls += 1
-    return (perf_counter() - start) / calls
+@dataclass(frozen=True)
+class TimedTrainer(Trainer):
+    """For a job's own functions, which thereby tell their objective and their number of steps."""
+
+    rehearsal: Rehearsal = field(kw_only=True)
+    scale: int = field(default=1, kw_only=True)
+
+    def fit(
+        self,
+        network: Learner,
+        objective: Objective,
+        rows: Indices,
+        schedule: Schedule,
+        task: str,
+        *depends_on: object,
+    ) -> None:
+        self.rehearsal.fit(network, objective, rows, schedule, task, self.scale)
 
 
 def time_steps(
