@@ -73,7 +73,7 @@ class DataSource:
         images = replace(images, split=split, source=self.path or images.source)
         return self._fit(in_models_order(images, self.request.class_names))
 
-    def fitted_to(self, images: Images) -> DataSource:
+    def fitted_to(self, images: Images) -> "DataSource":
         """This source, holding its splits to the shape and the class numbers of `images`."""
         names = self.request.class_names or images.class_names
         return replace(self, request=replace(self.request, shape=images.shape, class_names=names))
