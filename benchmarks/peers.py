@@ -1,4 +1,4 @@
-"""The two fixed-draw certifiers that certmark is compared with."""
+"""The fixed-draw certifiers that certmark is compared with."""
 
 from collections.abc import Callable
 
@@ -55,4 +55,20 @@ def art(
     return certify
 
 
-PEERS = {"plain": plain_loop, "art": art}
+class Autocast(torch.nn.Module):
+    """ART cannot read bfloat16 scores."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.module(images).float()
+
+
+PEERS = {
+    "plain": plain_loop,
+    "ART": art,
+    "ART-autocast": lambda module, *rest: art(Autocast(module), *rest),
+}

@@ -1,14 +1,16 @@
-"""certmark, ART and a plain fixed-draw loop, side by side on the CPU.
+"""certmark in int8 and in float32, against ART, on the CPU.
 
-    python benchmarks/speed.py MODEL [--weights FILE] --data DATA --sigma 0.25 --radii 0.25,0.5
+    python benchmarks/speed.py HARDENED.safetensors --data DATA [--code FILE.py:CLASS]
 
-Each runs in a process of its own, on the same float model and images. A peer's batch size is chosen
-beforehand, off the clock. A peer's cost is the same for every image, so it may be timed on a few
-and scaled. certmark is timed on all, with its start-up, its export and its own tuning.
+Each runs in a process of its own. certmark is timed on all the images, with its start-up and an
+empty cache. A peer's cost is the same for every draw of every image, so it is timed on a few and
+scaled, without its start-up and at its best batch size.
 """
 
 import argparse
 import json
+import platform
+import re
 import sys
 import tempfile
 import time
@@ -19,7 +21,7 @@ from rich.console import Console
 from rich.table import Table
 
 ALPHA = 0.001
-BATCH_SIZES = 16, 32, 64, 128, 256, 512, 1024
+BATCH_SIZES = 16, 32, 64, 128, 256, 512
 # For the peers alone. By default glibc returns their buffers to the system after every batch, which
 # costs them up to half their speed, and makes a short trial a poor guide to the best batch size.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -27,118 +29,102 @@ KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a PyTorch model that takes NCHW images in [0, 1]")
-    parser.add_argument("--weights")
+    parser.add_argument("model", help="from `harden`, under Gaussian noise, for pixels in [0, 1]")
+    parser.add_argument("--code", help="its class, if that is not certmark's: ART needs a module")
     parser.add_argument("--data", required=True)
-    parser.add_argument("--sigma", type=float, required=True)
-    parser.add_argument("--radii", required=True)
-    parser.add_argument("--images", type=int, default=100)
+    parser.add_argument("--radii", help="by default σ, 2σ and 3σ")
+    parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--draws", type=int, default=100_000)
-    parser.add_argument("--art-images", type=int, default=1, help="images to time ART on")
-    parser.add_argument("--plain-images", type=int, default=1, help="the same for the plain loop")
-    parser.add_argument("--int8", action="store_true", help="also export and certify in int8")
+    parser.add_argument("--precisions", nargs="*", default=["int8", "float32"])
+    parser.add_argument("--peers", nargs="*", default=["ART", "ART-autocast"], help="or plain")
+    parser.add_argument("--peer-images", type=int, default=3)
+    parser.add_argument("--peer-draws", type=int, default=4000)
     parser.add_argument("--child", help=argparse.SUPPRESS)
-    parser.add_argument("--batch-size", type=int, help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
-def run_peer(given: argparse.Namespace) -> dict[str, object]:
-    """In a child process: the best batch size or, given one, the certificates."""
-    from peers import PEERS
+def time_peer(given: argparse.Namespace, sigma: float) -> dict[str, float]:
+    """In a child process."""
+    from peers import PEERS, SELECTION_DRAWS
 
     import certmark
+    from certmark.data.loading import FOR_TESTING
 
-    module = certmark.load_model(given.model, weights=given.weights).module.eval()
-    images = certmark.load_data(given.data).subset(slice(getattr(given, f"{given.child}_images")))
-    classes = certmark.inspect(module, images, limit=1, device="cpu").classes
-    certify = PEERS[given.child](module, images.shape, classes, given.sigma, ALPHA)
+    weights = given.model if given.code else None
+    model = certmark.load_model(given.code or given.model, weights=weights)
+    images = model.open_data(given.data).load(None, FOR_TESTING)
+    pixels = images.batch(slice(given.peer_images))
+    certify = PEERS[given.child](model.module.eval(), images.shape, model.classes, sigma, ALPHA)
 
-    def timed(pixels, draws, batch_size):
+    def seconds_a_draw(image, draws, batch_size):
+        certify(image, batch_size, batch_size)  # kernels are chosen at the first call
         start = time.perf_counter()
-        return [certify(image, draws, batch_size) for image in pixels], time.perf_counter() - start
+        certify(image, draws, batch_size)
+        return (time.perf_counter() - start) / (draws + SELECTION_DRAWS)
 
-    if given.batch_size is None:
-        one = images.batch(slice(1))
-        draws = 1024 * max(2, round(1 / min(timed(one, 1024, 64)[1] for _ in range(2))))
-        return {"batch_size": min(BATCH_SIZES, key=lambda size: timed(one, draws, size)[1])}
-    rows, seconds = timed(images.batch(), given.draws, given.batch_size)
-    right = [
-        radius for (top, radius), label in zip(rows, images.labels, strict=True) if top == label
-    ]
-    shares = [sum(each >= float(r) for each in right) / len(rows) for r in given.radii.split(",")]
-    return {"seconds": seconds, "accuracy": shares}
+    size = min(BATCH_SIZES, key=lambda size: seconds_a_draw(pixels[0], 1024, size))
+    each = min(seconds_a_draw(image, given.peer_draws, size) for image in pixels)
+    draws = given.draws + SELECTION_DRAWS
+    return {"batch": size, "draws": draws, "seconds": each * draws * given.images}
 
 
-def peer_row(
-    name: str, given: argparse.Namespace
-) -> tuple[str, float, float, float, list[float], int]:
-    command = __file__, *sys.argv[1:], "--child", name
-    size = processes.measure(*command, settings=KEEP_MEMORY).result["batch_size"]
-    run = processes.measure(*command, "--batch-size", size, settings=KEEP_MEMORY)
-    timed_on = getattr(given, f"{name}_images")
-    seconds = run.seconds + run.result["seconds"] * (given.images / timed_on - 1)
-    return (
-        f"{name}, batch {size}",
-        seconds,
-        given.draws + 100,
-        run.megabytes,
-        run.result["accuracy"],
-        timed_on,
-    )
+def certify(given: argparse.Namespace, radii: str, precision: str) -> processes.Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        return processes.measure(
+            *("-m", "certmark", "certify", given.model, "--data", given.data, "--json"),
+            *("--radii", radii, "--draws", given.draws, "--alpha", ALPHA, "--limit", given.images),
+            *("--precision", precision, "--device", "cpu", "--out", Path(folder, "rows.jsonl")),
+            settings={"CERTMARK_CACHE": folder},
+        )
 
 
-def certmark_row(
-    name: str, model: list[str], given: argparse.Namespace, folder: str
-) -> tuple[str, float, float, float, list[float], int]:
-    run = processes.certmark(
-        *("certify", *model, "--data", given.data, "--noise", f"gaussian:{given.sigma}"),
-        *("--radii", given.radii, "--draws", given.draws, "--limit", given.images),
-        *("--device", "cpu", "--out", Path(folder, name)),
-    )
-    shares = [row["accuracy"] for row in run.result["certified_accuracy"]]
-    return (
-        name,
-        run.seconds,
-        run.result["draws"] / given.images,
-        run.megabytes,
-        shares,
-        given.images,
-    )
+def processor() -> str:
+    import torch
+
+    from certmark.models.runtimes.processor import instruction_set
+
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    threads = torch.get_num_threads()
+    return f"{name[1] if name else platform.processor()}, {instruction_set()}, {threads} threads"
 
 
 def main() -> None:
-    given = parse()
-    if given.child:
-        print(json.dumps(run_peer(given)))
-        return
-    model = [given.model, *(["--weights", given.weights] if given.weights else [])]
-    peers = {
-        name: peer_row(name, given) for name in ("art", "plain") if getattr(given, f"{name}_images")
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [*peers.values(), certmark_row("certmark", model, given, folder)]
-        if given.int8:
-            small = Path(folder, "int8.onnx")
-            noise = f"gaussian:{given.sigma}"
-            export = processes.certmark(
-                "export", *model, "--int8", "--data", given.data, "--noise", noise, "--out", small
-            )
-            name, seconds, *rest = certmark_row("certmark int8", [str(small)], given, folder)
-            rows.append((name, seconds + export.seconds, *rest))
+    import certmark
 
-    table = Table(
-        "", "seconds", "draws an image", "peak MB", f"certified at {given.radii}", "run on"
-    )
-    for name in peers:
-        table.add_column(f"× {name}")
-    for name, seconds, draws, megabytes, shares, timed_on in rows:
-        ratios = (f"{peer[1] / seconds:.1f}" for peer in peers.values())
-        accuracy = ", ".join(f"{share:.1%}" for share in shares)
-        images = f"{timed_on} images" + ", scaled" * (timed_on != given.images)
-        table.add_row(
-            name, f"{seconds:,.0f}", f"{draws:,.0f}", f"{megabytes:,.0f}", accuracy, images, *ratios
-        )
-    Console(width=140).print(table)
+    given = parse()
+    noise = certmark.load_model(given.model).noise or ""
+    if not noise.startswith("gaussian:"):
+        raise SystemExit(f"{given.model} was not hardened under Gaussian noise")
+    sigma = float(noise.removeprefix("gaussian:"))
+    if given.child:
+        print(json.dumps(time_peer(given, sigma)))
+        return
+    radii = given.radii or ",".join(f"{times * sigma:g}" for times in (1, 2, 3))
+    peers = {
+        name: processes.measure(
+            __file__, *sys.argv[1:], "--child", name, settings=KEEP_MEMORY
+        ).result
+        for name in given.peers
+    }
+    columns = "", "seconds", "draws an image", f"certified at {radii}", *(f"× {n}" for n in peers)
+    table = Table(*columns, title=f"{given.images} images on {processor()}")
+
+    def add(name: str, seconds: float, draws: float, accuracy: str) -> None:
+        ratios = (f"{peer['seconds'] / seconds:.1f}" for peer in peers.values())
+        table.add_row(name, f"{seconds:,.0f}", f"{draws:,.0f}", accuracy, *ratios)
+
+    for name, peer in peers.items():
+        add(f"{name}, batch {peer['batch']}, scaled", peer["seconds"], peer["draws"], "")
+    for precision in given.precisions:
+        run = certify(given, radii, precision)
+        about, rows = run.result["classifier"], run.result["certified_accuracy"]
+        if run.result["images"] != given.images:
+            raise SystemExit(f"{given.data} has only {run.result['images']} images")
+        name = f"certmark, {about['precision']}, {about['runtime']}"
+        accuracy = ", ".join(f"{row['accuracy']:.1%}" for row in rows)
+        add(name, run.seconds, run.result["draws"] / given.images, accuracy)
+    Console(width=150).print(table)
 
 
 if __name__ == "__main__":
