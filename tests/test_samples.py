@@ -83,6 +83,13 @@ def test_a_model_keeps_its_noise_and_its_answers(samples):
     assert model.noise == "gaussian:0.25" and certmark.inspect(model, IMAGES).accuracy > 0.9
 
 
+@pytest.mark.parametrize(("precision", "runs_in"), [(None, "int8"), ("float32", "float32")])
+def test_a_model_of_version_2_keeps_its_int8_graph_beside_its_weights(precision, runs_in):
+    model = SAMPLES.with_name("version-2") / "hardened.safetensors"
+    result = certmark.predict(model, IMAGES, precision=precision, device="cpu")
+    assert result.classifier.precision == runs_in and result.accuracy > 0.9
+
+
 def test_a_ledger_still_spares_its_queries(samples):
     box = Counting(certmark.load_model(samples / "acme.safetensors").module)
     named = certmark.load_model(box, name="sample", input_shape=(1, 12, 12))

@@ -115,7 +115,8 @@ class Smoothed:
         if earlier is not None and earlier.instruction_set is None:  # older files do not say
             self.description = self.description.model_copy(update={"instruction_set": None})
         self.notes += self.description.caveats(self.client.model)
-        self._check_batches(votes_at_once(self.client, self._canaries[0].size))
+        budgeted = client if client.pays else self.client
+        self._check_batches(votes_at_once(budgeted, self._canaries[0].size))
         self.client.runtime.hold_batch_size()
 
     def artefact(self, path: Path | None = None, *, replace: bool = False) -> Path | None:

@@ -90,11 +90,10 @@ def _working(model: Classifier, shape: Shape, precision: str) -> Iterator[tuple[
     tolerance = model.runtime.tolerance if precision == "float32" else NARROW_TOLERANCE
     expected = Expectation(Client(model).fresh(canaries), tolerance)
     usual = model.runtime.batch_size(math.prod(shape))
-    # Powers of two divide a full load of draws. Larger ones were no faster, and need more padding.
-    large = 1 << (usual.bit_length() - 1)
-    choices = [("OpenVINO", max(1, large // 2)), ("OpenVINO", large)]
+    even = 1 << (usual.bit_length() - 1)  # twice this is a full load of draws, which it divides
+    choices = [("OpenVINO", even), ("OpenVINO", 2 * even)]
     if precision == own:
-        plain = [("ONNX Runtime", usual), ("ONNX Runtime", max(1, large // 4))]
+        plain = [("ONNX Runtime", usual), ("ONNX Runtime", max(1, even // 4))]
         choices = choices + plain[:1] if own == "int8" else plain + choices
     cause, found = "OpenVINO answers differently", False
     for runtime, batch in dict.fromkeys(choices):
