@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -230,9 +232,51 @@ def test_no_folder_is_replaced_half_written_or_given_the_key(
         raise OSError("No space left on device")
 
     monkeypatch.setattr(hf_models.os, "fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(certmark.RunError, match="No space"):
         save_model(load_model(hf_owner), tmp_path / "out")
     assert not [*tmp_path.iterdir()]
+
+
+def test_a_folder_that_was_filled_meanwhile_is_kept_and_so_is_the_result(hf_owner, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "config.json").write_text("mine")
+    with pytest.raises(certmark.RunError, match="out-2"):
+        save_model(load_model(hf_owner), out)
+    assert [path.read_text() for path in out.iterdir()] == ["mine"]
+    for path in load_model(hf_owner).files:
+        assert path.read_bytes() == (tmp_path / "out-2" / path.name).read_bytes()
+
+
+def test_a_kill_leaves_no_weights_and_the_next_run_clears_up(hf_owner, tmp_path, monkeypatch):
+    """Whatever is on disk while a file is being synced is what a kill would leave."""
+    model, usable, drafts = load_model(hf_owner), [], set()
+
+    def look(_):
+        for path in tmp_path.rglob("*"):
+            with suppress(Exception):
+                usable.extend(load_file(path))
+        drafts.update(tmp_path.glob(".certmark-*.part"))
+
+    monkeypatch.setattr(hf_models.os, "fsync", look)
+    save_model(model, tmp_path / "out")
+    assert not usable
+    shutil.rmtree(tmp_path / "out")
+    (draft,) = drafts
+    draft.mkdir()
+    (draft / "stale").touch()
+    save_model(model, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert not (tmp_path / "out" / "stale").exists()
+
+
+def test_weights_are_saved_under_the_names_that_transformers_gives_them(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "image_size": 32}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    name = hf_folder(tmp_path / "a", transformers.ViTForImageClassification(config), processor)
+    save_model(load_model(name), tmp_path / "b")
+    theirs, ours = ((tmp_path / each / "model.safetensors").read_bytes() for each in "ab")
+    assert theirs == ours
 
 
 @pytest.mark.parametrize("library", ["timm", "hf"])

@@ -1,7 +1,7 @@
 """`hf:NAME`: an image classifier that transformers builds. None of its repository's code runs."""
 
+import itertools
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,9 +11,10 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from safetensors.torch import save
 
-from certmark.errors import CertmarkError, InputError, needing_extra, one_line, writing
-from certmark.files import PathLike, check_output
+from certmark.errors import CertmarkError, InputError, RunError, needing_extra, one_line, writing
+from certmark.files import PathLike, check_output, locked, write_atomically
 from certmark.models.classifier import Classifier
 from certmark.models.hf_processors import preprocessing_of
 from certmark.models.runtimes.pytorch import TorchRuntime
@@ -134,7 +135,7 @@ def check_folder_output(out: PathLike, inputs: Iterable[Path | None]) -> Path:
     folder = Path(out)
     if folder.suffix.lower() in (".safetensors", ".pt", ".pth", ".bin", ".onnx"):
         raise InputError(f"an hf: model is written as a folder, and {folder} names a file")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if _is_taken(folder):
         raise InputError(f"{folder} exists; an hf: model is written to a new or empty folder")
     for source in inputs:
         if source is not None and source.resolve().is_relative_to(folder.resolve()):
@@ -143,17 +144,37 @@ def check_folder_output(out: PathLike, inputs: Iterable[Path | None]) -> Path:
     return folder.resolve() if folder.name in ("", "..") else folder
 
 
+def _is_taken(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
 def _save_folder(processor: Any, module: Any, out: Path) -> None:
-    """As `save_pretrained` writes any model, and all of it or nothing."""
+    """As `save_pretrained` writes any model, and all of it or nothing.
+
+    The weights come last, as `write_atomically` writes them, so a kill leaves none that open.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
     folder = out.resolve()
-    draft = folder.with_name(f".certmark-{secrets.token_hex(8)}.part")
-    try:
-        with writing(out), _quietly():
-            module.save_pretrained(draft)
+    draft = folder.with_name(f".certmark-{digest(os.fsencode(folder.name))[:8].hex()}.part")
+    # Under their names on disk, which are not always the module's.
+    tensors = revert_weight_conversion(module, module.state_dict())
+    tensors = {name: each.cpu().contiguous().clone() for name, each in tensors.items()}
+    with locked(folder), writing(out), _quietly():
+        try:
+            shutil.rmtree(draft, ignore_errors=True)  # left by a killed run
+            module.save_pretrained(draft, state_dict={})
             processor.save_pretrained(draft)
-        for path in draft.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        draft.replace(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            for path in draft.iterdir():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            write_atomically(draft / "model.safetensors", save(tensors, {"format": "pt"}))
+            if _is_taken(folder):
+                others = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
+                kept = draft.rename(next(each for each in others if not each.exists()))
+                raise RunError(
+                    f"{out} was filled during this run and was kept; the result is in {kept}"
+                )
+            draft.replace(folder)  # which fails on all but an empty folder
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
