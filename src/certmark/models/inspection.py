@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
-from certmark.data.images import Shape
+import numpy as np
+
+from certmark.data.images import Images, Indices, Shape
 from certmark.data.loading import FOR_TESTING
 from certmark.data.sampling import limited
-from certmark.errors import InputError
+from certmark.errors import BudgetSpent, InputError
 from certmark.models.accuracy import accuracy, near_chance
 from certmark.models.canaries import fixed_canaries
-from certmark.models.client import sharing_budget
+from certmark.models.client import Client, sharing_budget
+from certmark.models.conventions import Better, Convention, better_convention
 from certmark.models.loading import as_classifier
 from certmark.settings import job
 from certmark.settings.models import InspectSettings
@@ -35,6 +38,8 @@ class InspectResult:
     address: str | None = None
     queries: int | None = None
     """The images that were sent, to a URL or under a budget."""
+    better_options: Convention | None = None
+    """Options of `load_model` with which the accuracy is clearly higher. It is given without."""
 
 
 @job(InspectSettings)
@@ -42,7 +47,8 @@ def inspect(settings: InspectSettings) -> InspectResult:
     """The model's shape, classes and kind of output and, given labelled data, its accuracy.
 
     `against` another model, also the share of `data` on which the two agree. That needs no labels.
-    `queries` limits the images sent, to both together if both are URLs.
+    `queries` limits the images sent, to both together if both are URLs. With labels, the
+    usual kinds of preprocessing are tried too: on a URL, only with what is left of `queries`.
     """
     if settings.against is not None and settings.data is None:
         raise InputError("--against compares answers on images; give --data")
@@ -52,7 +58,7 @@ def inspect(settings: InspectSettings) -> InspectResult:
     )
     (client, *others), paying = clients, [each for each in clients if each.pays]
     shape, count, decoder = client.model.spec.input_shape, 0, client.decoder
-    share = complaint = agreement = bounds = None
+    share = complaint = agreement = bounds = better = untried = None
     if settings.data is not None:
         everything = client.model.open_data(settings.data).load(settings.split, FOR_TESTING)
         images, _ = limited(everything, settings.limit)
@@ -60,11 +66,12 @@ def inspect(settings: InspectSettings) -> InspectResult:
         decoder.learns_names = images.labels is None and not others
         for each in paying[:1]:
             each.meter.require_room(count * len(paying), "--limit")
-        predictions = client.labels(images)
-        client.check_labels(everything)
+        predictions = _predictions(client, images, everything)
         if images.labels is not None:
-            share = accuracy(predictions, images.labels)
-            complaint = near_chance(predictions, images.labels, client.model.classes)
+            client.meter.reserve = count * sum(each.meter is client.meter for each in others)
+            better, untried = _check_setup(client, images, predictions)
+            client.meter.reserve, share = 0, accuracy(predictions, images.labels)
+            complaint = better or near_chance(predictions, images.labels, client.model.classes)
         for other in others:
             other.expect(images)
             agreement = accuracy(predictions, other.answers(images).labels)
@@ -94,7 +101,34 @@ def inspect(settings: InspectSettings) -> InspectResult:
         agreement=agreement,
         agreement_interval=bounds,
         images=count,
-        notes=(complaint,) if complaint else (),
+        notes=tuple(str(each) for each in (complaint, untried) if each),
         address=classifier.runtime.address,
         queries=paying[0].queries if paying else None,
+        better_options=better.options if better else None,
     )
+
+
+def _predictions(client: Client, images: Images, everything: Images) -> Indices:
+    client.expect(images)
+    blocks: list[Indices] = []
+    for answers in client.stream(images):
+        if not blocks:  # before the rest is paid for
+            client.check_labels(everything)
+        blocks.append(answers.labels)
+    return np.concatenate(blocks)
+
+
+def _check_setup(
+    client: Client, images: Images, predictions: Indices
+) -> tuple[Better | None, str | None]:
+    """Any better preprocessing, or why none was tried. Wrong pixels can look like moved classes."""
+    better = untried = None
+    try:
+        better = better_convention(client, images, predictions)
+    except BudgetSpent:
+        untried = "other preprocessing was not tried in full; that needs more --queries than images"
+    try:
+        client.check_labels(*((better.sample, better.after) if better else (images, predictions)))
+    except InputError as error:
+        raise InputError("; also, ".join(str(e) for e in (error, better, untried) if e)) from None
+    return better, untried
