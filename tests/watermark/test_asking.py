@@ -1,6 +1,7 @@
 """Suspects that refuse probes or answer at random, and URLs that must not see private images."""
 
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import task, within
-from servers import Server
+from servers import Reply, Server
 
 import certmark
 from certmark import InputError, RunError
@@ -71,6 +72,26 @@ def test_a_suspect_that_refuses_some_probes_gets_a_verdict_that_counts_them():
     assert result.refused == one_in(4)(to_batch(sent)).sum()
     assert result.log10_p < -20 and result.score > 0.9 and result.mapping is None
     assert f"refused {result.refused} probes" in str(result.notes)
+
+
+def test_a_server_that_refuses_some_probes_gets_a_verdict():
+    key, stolen = SAMPLES / "owner.key", certmark.load_model(SAMPLES / "acme.safetensors").module
+    single = Parts.of(open_key(key).arrays).single
+    with Server(
+        stolen, fault=lambda seen: one_in(8)(seen.tensor).any() and Reply("no", 422)
+    ) as api:
+        result = certmark.verify(api.url(), key, send_private=True)
+    refused = one_in(8)(to_batch(np.concatenate([single.images, single.controls]))).sum()
+    assert result.recipient == "Acme" and result.refused == refused > 0
+    assert result.queries == api.received
+
+
+def test_two_runs_at_once_on_one_url_get_the_same_verdict():
+    key, stolen = SAMPLES / "owner.key", certmark.load_model(SAMPLES / "acme.safetensors").module
+    with Server(stolen) as api, ThreadPoolExecutor(2) as pool:
+        options = {"labels_only": True, "send_private": True}
+        first, second = pool.map(lambda _: certmark.verify(api.url(), key, **options), range(2))
+    assert first == second and first.match and api.received == 2 * first.queries
 
 
 @pytest.mark.parametrize("kind", ["single", "broad"])

@@ -64,7 +64,7 @@ def judge(settings: JudgeSettings) -> JudgeResult:
         return conclude(held, chain, None)
     if lack := lack_of_coins(held, chain, alpha):
         raise InputError(f"no suspect could be accused: {lack}")
-    suspect = open_suspect(settings, held.terms.labels_only)
+    suspect = open_suspect(settings, held.terms.labels_only, adapts=True)
     probes = add_decoys(suspect, settings, chain.key, "judge")
     with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
         return conclude(held, chain, committed_test(held, chain, suspect, alpha, probes))

@@ -62,6 +62,9 @@ class Verification(Saved):
     mapping: tuple[int | None, ...] | None = None
     mapping_by: Literal["procedure", "owner"] = "procedure"
     suspect_classes: tuple[str, ...] = ()
+    convention: dict[str, int | str | tuple[FiniteFloat, ...]] = {}
+    convention_by: Literal["given", "procedure"] = "given"
+    server_crop: Share | None = None
     decoys: Count = 0
     refused: Count = 0
     reserve: bool = False

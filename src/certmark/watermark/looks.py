@@ -14,6 +14,7 @@ from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError
 from certmark.models.accuracy import near_chance
 from certmark.models.answers import REFUSED
+from certmark.watermark.adapting import MOST_CONTROLS
 from certmark.watermark.alignment import align, translate, unmoved
 from certmark.watermark.evidence import label_margins, weigh
 from certmark.watermark.parts import Parts
@@ -45,13 +46,18 @@ def take_looks(parts: Parts, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
         parts = replace(parts, single=parts.reserve, broad=None)
     probes = parts.single
     kinds = [probes.images, probes.controls, (parts.broad or probes.first(0, 0)).images]
-    return _send(_stages(_Stage(*map(len, kinds)), plan), kinds, parts, suspect, first_coin)
+    stages = _stages(_Stage(*map(len, kinds)), plan)
+    suspect.planned += sum(stages[-1])
+    return _send(stages, kinds, parts, suspect, first_coin)
 
 
 def _send(
     stages: list[_Stage], kinds: list[Levels], parts: Parts, suspect: Suspect, first_coin: int
 ) -> Iterator[Finding]:
     kind_sent = np.empty(0, np.int64)
+    if suspect.adapts and (first := min(stages[0].controls, MOST_CONTROLS)):
+        suspect.adapt(parts.single.controls[:first], parts.single.control_labels[:first])
+        kind_sent = np.ones(first, np.int64)
     for stage in stages:
         new = [kinds[kind][(kind_sent == kind).sum() : end] for kind, end in enumerate(stage)]
         suspect.ask(np.concatenate(new))

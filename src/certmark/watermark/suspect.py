@@ -1,23 +1,45 @@
 """Asking a suspect about probes, while telling it as little as possible."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import InitVar, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from certmark.data.images import Images, Indices, to_levels
-from certmark.errors import InputError, RunError
+from certmark.data.images import Batch, Images, Indices, to_levels
+from certmark.errors import BudgetSpent, CertmarkError, InputError, RunError
 from certmark.models.answers import REFUSED, Answers
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
+from certmark.models.conventions import Convention, other_conventions
+from certmark.models.spec import Spec
 from certmark.randomness import derive_seed
+from certmark.watermark import adapting
 from certmark.watermark.alignment import ClassMap, translate
 
 Levels = NDArray[np.uint8]
 
 _LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)
+
+
+@dataclass(frozen=True)
+class _Presented:
+    """Images as the suspect was found to take them. The ledger files answers under these."""
+
+    images: Images
+    convention: Convention
+    crop: float | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.images), *self[np.arange(1)].shape[1:]
+
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
+        batch = Spec(**self.convention).prepare(self.images.batch(rows))
+        return adapting.padded(batch, self.crop) if self.crop else batch
 
 
 @dataclass
@@ -36,6 +58,14 @@ class Suspect:
     decoys_sent: int = 0
     refused: int = 0
     """Probes that it would not answer."""
+    adapts: bool = False
+    """Whether to find out from the controls how it takes its images."""
+    planned: int = 0
+    """The probes that the tests may send. Adapting has the rest of the budget."""
+    convention: Convention = field(default_factory=dict)
+    server_crop: float | None = None
+    untried: bool = False
+    """Whether the budget had no room for adapting."""
     _answers: list[Answers] = field(default_factory=list)
 
     def __post_init__(self, opened: Classifier) -> None:
@@ -72,6 +102,57 @@ class Suspect:
             raise RunError(f"the suspect refused all {self.refused:,} probes, or answered with NaN")
         return self.latest(len(pixels))
 
+    def adapt(self, controls: Levels, labels: Indices) -> None:
+        """As `ask`. Then, and for all that follows, the images are sent as it takes them."""
+        client, runtime, spec = self.client, self.client.runtime, self.model.spec
+        unchecked, self.adapts = client.unchecked, False
+        own, images = self.ask(controls), self.fitted(controls).batch()
+        said = spec.mean or spec.std or spec.channels or (spec.pixel_scale and not runtime.is_8_bit)
+        badly = not said and adapting.does_badly(own, labels)
+        others = other_conventions(self.model, images.shape[1]) if badly else []
+        if spec.clip:  # the client would clip what was normalised here
+            others = [each for each in others if each.keys() == {"channels"}]
+        crops = runtime.takes_pictures and runtime.base is None
+        if not (others or crops):
+            return
+        decoys = min(len(self.decoys or ()), self.planned * self.decoys_per_probe)
+        cost = adapting.convention_queries(len(others), len(labels)) if others else 0
+        cost += crops * adapting.CROP_QUERIES + len(labels)
+        # From the budget as given, and not from what is left of it, so that a rerun does the same.
+        self.untried = self.queries is not None and self.queries < self.planned + decoys + cost
+        if self.untried:
+            return
+
+        def attempt(convention: Convention, batch: Batch) -> Answers:
+            try:
+                return self._read(client.query(Spec(**convention).prepare(batch)))
+            except BudgetSpent:
+                raise
+            except CertmarkError:  # it takes no such images, unless it is down, which this raises
+                client.fresh(images[[(own.labels != REFUSED).argmax()]])
+                return Answers(np.full(len(batch), REFUSED), None)
+
+        # Refusals and retries cost more than was reckoned, and must not starve the test.
+        client.meter.reserve = self.planned + decoys - self.decoys_sent
+        self.untried, reused = True, client.reused
+        with suppress(BudgetSpent):
+            if others:
+                self.convention = adapting.find_convention(
+                    lambda each, rows: attempt(each, images[rows]), others, own, labels
+                )
+            if crops:
+                pair = images[[0, (own.labels != own.labels[0]).argmax()]]
+                self.server_crop = adapting.find_server_crop(
+                    lambda batch: attempt(self.convention, batch).labels, pair
+                )
+            self.untried = False
+        client.meter.reserve = 0
+        if self.convention or self.server_crop:
+            client.unchecked = unchecked  # only now can the telling probes be found in a ledger
+            self._answers[-1] = client.answers(self.fitted(controls))
+            self.refused = int((Answers.join(self._answers).labels == REFUSED).sum())
+        client.reused = reused  # the search meets its own images again, which is no news
+
     def agreement(self, pixels: Levels, labels: Indices) -> NDArray[np.bool_]:
         """For each probe that it answers, whether it gives the label."""
         given = self.ask(pixels).labels
@@ -79,19 +160,23 @@ class Suspect:
 
     def latest(self, count: int) -> Answers:
         """The last answers again. New names may since have changed the classes' numbers."""
-        answers = self.client.decoder.in_name_order(Answers.join(self._answers)[-count:])
+        return self._read(Answers.join(self._answers)[-count:])
+
+    def _read(self, answers: Answers) -> Answers:
+        answers = self.client.decoder.in_name_order(answers)
         answers = replace(answers, logits=None) if self.labels_only else answers
         return answers if self.mapping is None else self._mapped(answers, self.mapping)
 
     def fitted(self, pixels: Levels) -> Images:
-        """At the suspect's size, and in grey or colour as it takes them."""
+        """At the suspect's size, in grey or colour, and otherwise as it takes them."""
         shape = self.model.spec.input_shape
         if shape and (pixels.shape[1], shape[0]) == (1, 3):
             pixels = pixels.repeat(3, 1)
         elif shape and (pixels.shape[1], shape[0]) == (3, 1):
             pixels = np.stack([(_LUMA * each).sum(0)[None].round().astype("u1") for each in pixels])
         images = replace(Images.of(pixels), source=Path("the key"))
-        return self.model.open_data(images).load(None, ["all"])
+        images = self.model.open_data(images).load(None, ["all"])
+        return Images.of(_Presented(images, self.convention, self.server_crop))
 
     def _mapped(self, answers: Answers, mapping: ClassMap) -> Answers:
         if self.client.decoder.learnt:

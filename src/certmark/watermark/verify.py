@@ -12,6 +12,7 @@ from certmark.data.loading import FOR_TRAINING, open_data
 from certmark.data.request import Request
 from certmark.errors import InputError
 from certmark.files import PathLike, cache_folder, check_output, locked
+from certmark.models.conventions import Convention, as_flags, convention_of
 from certmark.models.loading import as_classifier
 from certmark.randomness import derive_seed, digest
 from certmark.settings import job
@@ -62,6 +63,11 @@ class VerifyResult:
     mapping_by: Literal["procedure", "owner"]
     suspect_classes: tuple[str, ...]
     """In the order of `mapping`, if the suspect answers by name."""
+    convention: Convention
+    """The pixel scale, mean, deviation and order of colours with which images were sent."""
+    convention_by: Literal["given", "procedure"]
+    server_crop: float | None
+    """The share that a server was found to cut out of a picture. Probes were padded to suit."""
     reserve: bool
     """Whether the p-value is the reserve's."""
     stopped_early: bool
@@ -79,12 +85,13 @@ def verify(settings: VerifySettings) -> VerifyResult:
 
     A match shows that the suspect depends on the coins of one of the key's copies, and not how it
     came to. The test uses all probes but the reserve, as far as `queries` allows. The suspect's
-    classes are aligned by a fixed procedure, unless there is a `mapping`.
+    classes are aligned by a fixed procedure, unless there is a `mapping`. If it was given no
+    preprocessing and does badly on the controls, the usual kinds are tried on those.
     """
     key = open_key(settings.key, settings.passphrase)
     method = scheme_of_key(key.scheme, settings.scheme)
     test = "reserve" if settings.reserve else "verify"
-    suspect = open_suspect(settings, settings.labels_only, settings.mapping)
+    suspect = open_suspect(settings, settings.labels_only, settings.mapping, adapts=True)
     probes = add_decoys(suspect, settings, key, test)
     plan = Plan(settings.stop_early, settings.reserve, probes)
     with keeping_answers(suspect, key, settings.ledger, test):
@@ -92,14 +99,20 @@ def verify(settings: VerifySettings) -> VerifyResult:
 
 
 def open_suspect(
-    settings: Querying, labels_only: bool, mapping: Sequence[int | None] | None = None
+    settings: Querying,
+    labels_only: bool,
+    mapping: Sequence[int | None] | None = None,
+    *,
+    adapts: bool = False,
 ) -> Suspect:
     # A thief must not escape a verdict by dressing up the scores, or by changing the image size.
     opened = replace(as_classifier(settings.model, settings.device), resize=True)
     if mapping is None:  # a list of names could be ordered to suit the coins
         opened = replace(opened, spec=opened.spec.model_copy(update={"class_names": None}))
     paired = None if mapping is None else checked_mapping(mapping)
-    return Suspect(opened, labels_only, paired, settings.send_private, queries=settings.queries)
+    return Suspect(
+        opened, labels_only, paired, settings.send_private, queries=settings.queries, adapts=adapts
+    )
 
 
 def add_decoys(suspect: Suspect, settings: Querying, key: Key, test: str) -> int | None:
@@ -167,6 +180,12 @@ def verdict(
             notes.append(f"this key records no finished copy for {names[slot]}")
     if suspect.refused:
         notes.append(f"the suspect refused {suspect.refused:,} probes, which were given no weight")
+    if suspect.convention:
+        notes.append(f"the controls showed that the suspect takes {as_flags(suspect.convention)}")
+    if crop := suspect.server_crop:
+        notes.append(f"the server keeps the central {crop:.1%} of a picture, so probes were padded")
+    if suspect.untried and not matches:
+        notes.append("--queries left no room to find out how the suspect takes its images")
     if earlier:
         notes.append(f"p allows for this machine's earlier tests of the URL: {earlier:,}")
     if suspect.client.reused:
@@ -192,6 +211,9 @@ def verdict(
         mapping=suspect.mapping or finding.mapping,
         mapping_by="procedure" if suspect.mapping is None else "owner",
         suspect_classes=tuple(suspect.names),
+        convention=convention_of(model.spec) | suspect.convention,
+        convention_by="procedure" if suspect.convention else "given",
+        server_crop=suspect.server_crop,
         reserve=finding.first_coin > 0,
         stopped_early=found.stopped_early,
         decoys=suspect.decoys_sent,

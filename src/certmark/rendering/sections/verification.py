@@ -145,7 +145,17 @@ def facts_of(result: Verification) -> dict[str, str | None]:
         + "; the p-value is from the key's reserve" * result.reserve,
         "Answers used": "labels and scores" if result.used_scores else "labels alone",
         "Suspect's classes": _mapping(result),
+        "Preprocessing": _convention(result),
+        "Server's crop": f"{result.server_crop:.1%}, found without the coins; probes were padded"
+        if result.server_crop
+        else None,
     }
+
+
+def _convention(result: Verification) -> str | None:
+    how = "as given" if result.convention_by == "given" else "found without the coins"
+    parts = [f"{name.replace('_', ' ')} {value}" for name, value in result.convention.items()]
+    return f"{how}: {'; '.join(parts)}".replace(",)", ")") if parts else None
 
 
 def _mapping(result: Verification) -> str | None:
