@@ -84,7 +84,7 @@ def main(given):
     def mark():
         out = work / "marked.pt"
         sizes = {"steps": given.steps, "coins": given.coins, "reserve": given.reserve}
-        made = certmark.mark(opened("unmarked"), owners, key=key, out=out, **sizes)
+        made = certmark.mark(opened("unmarked"), owners, key=key, out=out, overwrite=True, **sizes)
         shown = "accuracy_before", "accuracy_after", "images", "coins", "log10_p", "notes"
         return {name: getattr(made, name) for name in shown}
 

@@ -25,7 +25,7 @@ def labels_only(model):
         lambda images: model.query(images.numpy()).labels,
         input_shape=model.spec.input_shape,
         classes=names,
-        name=f"labels of {model.backend.sha256}",
+        name=f"labels of {model.runtime.sha256}",
     )
 
 
@@ -33,7 +33,7 @@ def measure(box, data, method, queries, stem):
     # The published schedule depends on the budget, so each is played from the start.
     shared = stem.name.rpartition("-")[0] if method == "default" else stem.name
     ledger = stem.with_name(shared + ".ledger")
-    run = {"queries": queries, "method": method, "ledger": ledger, "seed": 0}
+    run = {"queries": queries, "method": method, "ledger": ledger, "seed": 0, "overwrite": True}
     start = time.perf_counter()
     clean = certmark.distil(box, out=f"{stem}.safetensors", **run)
     hardened = certmark.harden(box, NOISE, out=f"{stem}-noise.safetensors", **run)

@@ -6,6 +6,7 @@ The owner is that of benchmarks/watermark.py. A second run goes on from what FOL
 """
 
 import argparse
+import copy
 import itertools
 import tempfile
 from pathlib import Path
@@ -36,20 +37,23 @@ def marked_as_advised(*given, **options):
 
 def averaged(first, second):
     model, other = certmark.load_model(first), certmark.load_model(second).module.state_dict()
-    state = model.module.state_dict()
-    model.module.load_state_dict({name: (state[name] + other[name]) / 2 for name in state})
-    return model
+    module, state = copy.deepcopy(model.module), model.module.state_dict()
+    module.load_state_dict({name: (state[name] + other[name]) / 2 for name in state})
+    return model.with_module(module)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--owner-images", type=int, default=40_000)
+    parser.add_argument("--holders", type=int, default=10)
     given = parser.parse_args()
     train, test = (certmark.load_data(given.data, split) for split in ("train", "test"))
-    data = {"train": train.subset(slice(40_000)), "test": test}
+    data = {"train": train.subset(slice(given.owner_images)), "test": test}
     owner, key = trained(given.folder, data, "lenet", 100), given.folder / "recipients.key"
-    copies = {f"holder {n}": given.folder / f"holder-{n}.safetensors" for n in range(1, 11)}
+    numbers = range(1, given.holders + 1)
+    copies = {f"holder {n}": given.folder / f"holder-{n}.safetensors" for n in numbers}
     for seed, (name, path) in enumerate(copies.items()):
         if not path.exists():
             made = marked_as_advised(owner, data, key=key, out=path, recipient=name, seed=0)
@@ -58,8 +62,8 @@ def main():
             third = data["train"].subset(slice(seed % 3, None, 3))
             with tempfile.TemporaryDirectory() as scratch:
                 means = third, third, None, test, "lenet", 0, seed, "auto", Path(scratch)
-                loot = ATTACKS["fine-tune"].run(Thief(certmark.load_model(path), *means))
-            save_model(loot.model, tuned)
+                surrogate = ATTACKS["fine-tune"].run(Thief(certmark.load_model(path), *means))
+            save_model(surrogate.model, tuned)
 
     right = 0
     for name, path in copies.items():

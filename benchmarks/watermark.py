@@ -28,9 +28,9 @@ INNOCENTS = ("mlp", 101), ("mlp", 102), ("small-cnn", 103), ("lenet", 104)
 SECRETS = 250
 
 
-def trained(folder, data, arch, seed, **course):
+def trained(folder, data, arch, seed, **options):
     path = folder / f"{arch}-{seed}.safetensors"
-    return path if path.exists() else certmark.train(arch, data, out=path, seed=seed, **course).out
+    return path if path.exists() else certmark.train(arch, data, out=path, seed=seed, **options).out
 
 
 def shown(row):
@@ -42,10 +42,10 @@ def shown(row):
 def against_attacks(given, owner, data, thief, innocents):
     for scheme, seed in itertools.product(given.schemes, given.keys):
         key, marked = (given.folder / f"{scheme}-{seed}.{end}" for end in ("key", "safetensors"))
-        if (
-            scheme == "ptynet" or not marked.exists()
-        ):  # its file is a graph, with no weights to attack
-            marked = certmark.mark(owner, data, key=key, out=marked, scheme=scheme, seed=seed).model
+        # PTYNet's file is a graph, with no weights to attack.
+        if scheme == "ptynet" or not marked.exists():
+            options = {"scheme": scheme, "seed": seed, "overwrite": True}
+            marked = certmark.mark(owner, data, key=key, out=marked, **options).model
         result = certmark.attack(
             marked,
             key,
