@@ -143,15 +143,19 @@ class Runtime:
         def attempt(rows: slice) -> Any:
             return self.attempt(batch[rows])
 
+        def report_failures() -> None:
+            """Not sooner: those that turn out to be an outage must not be kept as refusals."""
+            while refused and failures:
+                refused(failures.pop())
+
         def settle(rows: slice, outputs: Any) -> None:
             if not isinstance(outputs, ModelFailure):
-                failures.clear()
+                report_failures()
                 keep(rows, outputs)
             elif refused is None or len(failures) >= _MOST_REFUSALS_IN_A_ROW:
                 raise outputs
             elif rows.stop - rows.start == 1:
                 failures.append(rows.start)
-                refused(rows.start)
             else:
                 middle = (rows.start + rows.stop) // 2
                 for half in slice(rows.start, middle), slice(middle, rows.stop):
@@ -166,3 +170,4 @@ class Runtime:
             attempts = (pool.map if pool else map)(attempt, map(charged, parts))
             for rows, outputs in zip(parts, attempts, strict=True):
                 settle(rows, outputs)
+        report_failures()
