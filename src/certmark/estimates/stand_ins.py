@@ -49,8 +49,9 @@ class StandIn(Runtime):
     def like(self, model: Classifier) -> Classifier:
         """A classifier that reads data as `model` does."""
         kept = {name: getattr(model.spec, name) for name in ("input_shape", "framing")}
-        spec = Spec(outputs="logits", class_names=model.spec.class_names).updated(kept)
-        return Classifier(self, spec, resize=model.resize)
+        # With its scale said, `verify` tries no other preprocessing on these chance answers.
+        spec = Spec(outputs="logits", pixel_scale=1, class_names=model.spec.class_names)
+        return Classifier(self, spec.updated(kept), resize=model.resize)
 
 
 def repeated(images: Images, count: int) -> Images:

@@ -42,5 +42,7 @@ def _test(settings: Test, test: Callable[..., Any], classes: int, rehearsal: Reh
         rehearsal.note(f"the suspect would not be asked, because {result.reason}")
         return
     rehearsal.ask(model, stand_in.shape, stand_in.answered, settings.queries)
+    if model.runtime.address and settings.queries is None:
+        rehearsal.note("finding how the suspect takes its images may add a few hundred queries")
     if model.runtime.address and not settings.send_private:
         rehearsal.note("the test needs --send-private, since the probes are training images")
