@@ -18,6 +18,8 @@ from certmark.attacks.table import ATTACKS
 from certmark.attacks.thief import Thief
 from certmark.models.storage import save_model
 from certmark.rendering.numbers import p_value_text
+from certmark.watermark.key_file import open_key
+from certmark.watermark.parts import Parts
 
 
 def shown(name, model, key, **options):
@@ -65,11 +67,12 @@ def main():
                 surrogate = ATTACKS["fine-tune"].run(Thief(certmark.load_model(path), *means))
             save_model(surrogate.model, tuned)
 
-    right = 0
+    right, has_reserve = 0, Parts.of(open_key(key).arrays).reserve is not None
     for name, path in copies.items():
         tuned = path.with_suffix(".tuned.safetensors")
         right += shown(f"{name}, fine-tuned", tuned, key) == (name,)
-        shown(f"{name}, fine-tuned, reserve", tuned, key, reserve=True)
+        if has_reserve:
+            shown(f"{name}, fine-tuned, reserve", tuned, key, reserve=True)
         shown(f"{name}, fine-tuned, early", tuned, key, stop_early=True)
         shown(f"{name}, untouched, early", path, key, stop_early=True)
     print(right, "of", len(copies), "traced to their holder alone")
