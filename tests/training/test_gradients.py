@@ -57,6 +57,20 @@ def test_only_large_steps_are_in_mixed_precision(native):
     assert 0 < (rounded - exact).norm() < 0.2 * exact.norm()
 
 
+@pytest.mark.parametrize(("layer", "mixed"), [(nn.Identity, True), (ThroughNumPy, False)])
+def test_a_frozen_network_shares_the_precision_and_can_forbid_it(native, layer, mixed):
+    network, types = Learner(nn.Conv2d(1, 16, 1), torch.device("cpu")), []
+    frozen, images = nn.Sequential(nn.Conv2d(16, 16, 1), layer()), torch.rand(64, 1, 64, 64)
+    frozen.register_forward_hook(lambda _, __, outputs: types.append(outputs.dtype))
+
+    def objective(forward, rows, _):
+        return forward(forward(images[rows]), frozen).square().mean()
+
+    plan = gradients.Gradients(network, objective, ROWS, ALONE, update_statistics=False)
+    assert slopes(network, plan).any()
+    assert plan.mixed == mixed == (types[-1] == torch.bfloat16)
+
+
 def test_a_cpu_mixes_only_for_networks_that_are_mostly_arithmetic(monkeypatch):
     monkeypatch.setattr(gradients, "has_bfloat16", lambda _: True)
     assert planned(nn.Conv2d(16, 16, 5, padding=2), side=40)[1].mixed

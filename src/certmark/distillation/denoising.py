@@ -59,7 +59,7 @@ def train_denoiser(
         loss = _PIXEL_WEIGHT * functional.mse_loss(denoised, clean.repeat(chosen.copies, 1, 1, 1))
         if judge is None or done < _PIXELS_ALONE:
             return loss
-        outputs = judge.network(denoised.clamp(0, 1))
+        outputs = forward(denoised.clamp(0, 1), judge.network)
         return loss + chosen.loss(outputs, judge.targets[batch].to(device), done)
 
     network, schedule = Learner(denoiser, device), chosen.schedule(len(images))

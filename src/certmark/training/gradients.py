@@ -5,6 +5,7 @@ Both choices follow from sizes and never from timing, so a resumed run makes the
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,7 +19,12 @@ from certmark.errors import RunError
 from certmark.process_group import ProcessGroup
 from certmark.training.trainable import Learner
 
-Forward = Callable[[Tensor], Tensor]
+
+class Forward(Protocol):
+    def __call__(self, images: Tensor, frozen: torch.nn.Module | None = None) -> Tensor:
+        """The network's outputs, or a `frozen` one's, in the precision that the step uses."""
+
+
 Objective = Callable[[Forward, Indices, float], Tensor]
 """The loss on some rows, at a share of the way through. It calls the network once, and draws from
 PyTorch's own generator."""
@@ -78,10 +84,10 @@ class Gradients:
             total += loss.detach()
         return total
 
-    def _forward(self, images: Tensor) -> Tensor:
+    def _forward(self, images: Tensor, frozen: torch.nn.Module | None = None) -> Tensor:
         """Weights, losses and all else in the objective stay in float32."""
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed):
-            outputs: Tensor = self._network(images)
+            outputs: Tensor = (self._network if frozen is None else frozen)(images)
         return outputs.float()
 
     def _plan(self, batch: Indices, statistics: bool) -> None:
@@ -95,7 +101,8 @@ class Gradients:
                 with FlopCounterMode(display=False) as counter:
                     self._trial(few)
                 dense = counter.get_total_flops() >= _FLOPS_PER_BYTE * (most - least)
-                close = bool((rounded - exact).std() <= _MOST_ROUNDING * exact.std())
+                pairs = zip(rounded, exact, strict=True)
+                close = all((new - old).std() <= _MOST_ROUNDING * old.std() for new, old in pairs)
                 gains = close and (dense or self._device.type == "cuda")
             self.mixed, size = gains, size / (1 + gains)
         room = _CPU_ROOM
@@ -107,8 +114,8 @@ class Gradients:
                 break
             self.pieces *= 2
 
-    def _trial(self, rows: Indices, *, backward: bool = False) -> tuple[int, Tensor]:
-        """The bytes that the objective keeps for its backward pass, and the network's outputs."""
+    def _trial(self, rows: Indices, *, backward: bool = False) -> tuple[int, list[Tensor]]:
+        """The bytes that the objective keeps for its backward pass, and each network's outputs."""
         kept, outputs = dict[int, int](), list[Tensor]()
 
         def count(tensor: Tensor) -> Tensor:
@@ -116,13 +123,13 @@ class Gradients:
                 kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
-        def forward(images: Tensor) -> Tensor:
-            outputs.append(self._forward(images))
-            return outputs[0]
+        def forward(images: Tensor, frozen: torch.nn.Module | None = None) -> Tensor:
+            outputs.append(self._forward(images, frozen))
+            return outputs[-1]
 
         counting = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
         with seeded(0, self._device), torch.enable_grad(), counting:
             loss = self._objective(forward, rows, 1.0)
         if backward:
             loss.backward()
-        return sum(kept.values()), outputs[0].detach()
+        return sum(kept.values()), [each.detach() for each in outputs]
