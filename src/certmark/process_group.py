@@ -75,14 +75,11 @@ def distributed() -> Iterator[ProcessGroup]:
     # Imported later, as DistributedDataParallel does, it keeps the group in default arguments. The
     # group's threads then outlive it, and can abort the process as Python exits.
     import_module("torch.distributed.nn.functional")
-    backend = "gloo"
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-        backend = "cpu:gloo,cuda:nccl"
     store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
     # torchrun keeps one store over its restarts, and the last attempt's entries are still there.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"certmark/{attempt}", store)
+    backend = _backend(store, rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     token = _current.set(ProcessGroup(rank, size, store))
     try:
@@ -91,3 +88,14 @@ def distributed() -> Iterator[ProcessGroup]:
         _current.reset(token)
         gc.collect()  # a network in a reference cycle would keep the group too
         dist.destroy_process_group()
+
+
+def _backend(store: "dist.Store", rank: int, size: int) -> str:
+    """Takes this rank's GPU. NCCL needs one for each rank; Gloo is slower, but lets them share."""
+    gpu = "none"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+        gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    store.set(f"gpu/{rank}", gpu)
+    gpus = {store.get(f"gpu/{each}") for each in range(size)} - {b"none"}
+    return "cpu:gloo,cuda:nccl" if len(gpus) == size and dist.is_nccl_available() else "gloo"

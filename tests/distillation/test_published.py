@@ -1,11 +1,15 @@
+import itertools
+
 import pytest
 import torch
 from helpers import Counting, task
 
 import certmark
 from certmark import InputError, RunError
+from certmark.distillation import paid_training
+from certmark.models.ledger import Ledger
 from certmark.noise import parse_noise
-from certmark.training import loop
+from certmark.training import gradients
 from certmark.training.hyperparameters import Hyperparameters
 
 
@@ -14,7 +18,15 @@ def api(function):
 
 
 def test_the_game_learns_resumes_and_serves_a_noise_at_no_cost(owner, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
+    honest = torch.optim.Adam.step
+
+    def inexact(optimizer):  # as after a GPU's backward pass
+        honest(optimizer)
+        optimizer.param_groups[0]["params"][0].data += 1e-5 * next(jitter)
+
+    jitter = itertools.count()
+    monkeypatch.setattr(gradients, "_CPU_ROOM", 2**20)  # the student's batches go in pieces
+    monkeypatch.setattr(torch.optim.Adam, "step", inexact)
     run = {
         "method": "published",
         "queries": 12_000,
@@ -68,6 +80,23 @@ def test_paid_steps_are_repeated_for_free_and_a_raised_budget_covers_both_runs(o
     broken, mended = Counting(owner.module, 1000), Counting(owner.module)
     with pytest.raises(KeyboardInterrupt):
         certmark.harden(api(broken), "gaussian:0.25", queries=1100, **run)
-    assert certmark.harden(api(mended), "gaussian:0.25", queries=1100, **run).reused > 700
+    assert certmark.harden(api(mended), "gaussian:0.25", queries=1100, **run).reused >= 16
     certmark.harden(api(mended), "gaussian:0.25", queries=1600, **run)
     assert 1100 < broken.sent + mended.sent <= 1600
+
+
+def test_what_a_changed_black_box_taught_is_dropped_with_its_answers(owner, tmp_path, monkeypatch):
+    monkeypatch.setattr(paid_training, "_BETWEEN_CONFIRMATIONS", 400)
+    run = {"via": "denoiser", "method": "published", "epochs": 1, "seed": 0, "queries": 2000}
+    run |= {"images": task(64)[0], "out": tmp_path / "d.safetensors", "overwrite": True}
+    steps, honest = [], Ledger.save_state
+
+    def recording(ledger, state):
+        steps.append(state["step"])
+        honest(ledger, state)
+
+    monkeypatch.setattr(Ledger, "save_state", recording)
+    box = Counting(lambda images: owner.module(images).roll(int(len(steps) > 2), 1))
+    with pytest.raises(RunError, match="changed during the run"):
+        certmark.harden(api(box), "gaussian:0.25", **run)
+    assert steps == [1, 2, 3, 2]

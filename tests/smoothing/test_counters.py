@@ -9,11 +9,13 @@ from scipy.stats import binomtest, norm
 from torch import nn
 
 from certmark import RunError
+from certmark.devices import choose_device
 from certmark.models.canaries import fixed_canaries
 from certmark.models.client import Client
 from certmark.models.loading import as_classifier
 from certmark.noise import parse_noise, sampler_for
 from certmark.noise.grid import GridSampler
+from certmark.noise.on_device import DeviceNoise
 from certmark.smoothing.counters import Chunk, DeviceCounter
 
 SHAPE = 1, 2, 2
@@ -44,6 +46,7 @@ class Cramped(nn.Module):
         self.plane, self.room = half_space([1, 1, 1, 1], 0.1), room
 
     def forward(self, images):
+        images -= 0.01
         if len(images) > self.room:
             raise torch.OutOfMemoryError
         return self.plane(images)
@@ -53,7 +56,30 @@ def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_votes():
     chunks = [Chunk(IMAGE, 1, 700), Chunk(IMAGE, 2, 300)]
     cramped = counter_for(Cramped(100))
     assert cramped.count(chunks) == counter_for(Cramped(10**6)).count(chunks)
-    assert cramped.batch_size == 64
+    assert cramped._client.runtime.batch_size(IMAGE.size) == 62
+
+
+def test_splitting_noise_refuses_a_batch_that_shrinks():
+    counter = counter_for(Cramped(100), sampler_for(parse_noise("splitting:0.5")))
+    for _ in range(2):  # also when it shrank before the votes began
+        with pytest.raises(RunError, match="could tip a vote"):
+            counter.count([Chunk(IMAGE, 0, 400)])
+
+
+@pytest.mark.parametrize("name", ["gaussian:0.25", "laplace:0.01", "uniform:0.5", "cauchy:10"])
+def test_off_the_grid_every_pixel_is_the_exact_rounded_sum(name):
+    sampler, device = sampler_for(parse_noise(name)), choose_device("auto")
+    image = np.random.default_rng(0).random((3, 5, 7), np.float32)
+    levels = (
+        (DeviceNoise(sampler, device).draw(image, 7, 2000) * 255).round().double().cpu().numpy()
+    )
+    bits = torch.empty(levels.shape, dtype=torch.int64, device=device)
+    bits.random_(-(2**63), None, generator=torch.Generator(device).manual_seed(7))
+    chance = bits.cpu().numpy() * 2.0**-64 + 0.5
+    lowest, highest = sampler.limits or (-np.inf, np.inf)
+    below, above = (sampler.noise.cdf((levels + each) / 255 - image) for each in (-0.5, 0.5))
+    assert ((below <= chance + 1e-12) | (levels == lowest)).all()
+    assert ((chance < above + 1e-12) | (levels == highest)).all()
 
 
 def test_nan_on_the_device_is_never_a_vote():

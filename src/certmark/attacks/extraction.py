@@ -32,7 +32,7 @@ def retrain(
             thief.arch, taught, classes, trainer.secret("weights"), trainer.device
         )
     else:
-        network = stolen(thief).cpu()
+        network = stolen(thief)
         reset(network, thief.seed)
         student = network.result()
     logits = full_logits(answers, model) if soft else None

@@ -64,7 +64,10 @@ def last_layer(network: Trainable, images: Images) -> nn.Linear:
 def reset(module: nn.Module, seed: int | None) -> None:
     """Forget all that was learnt, also in parameters that no layer knows how to start again."""
     before = [each.detach().clone() for each in module.parameters()]
-    with seeded(derive_seed(new_secret("thief's weights", seed))), torch.no_grad():
+    with (
+        seeded(derive_seed(new_secret("thief's weights", seed)), before[0].device),
+        torch.no_grad(),
+    ):
         for part in module.modules():
             getattr(part, "reset_parameters", lambda: None)()
         for parameter, old in zip(module.parameters(), before, strict=True):

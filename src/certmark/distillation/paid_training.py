@@ -1,37 +1,21 @@
 """Training whose every step costs queries, as the published methods' does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from certmark.distillation.transfer_set import full_logits
-from certmark.errors import BudgetSpent
+from certmark.errors import BudgetSpent, RunError
 from certmark.models.client import Client
-from certmark.models.ledger import WITNESSES, Ledger
+from certmark.models.ledger import WITNESSES
 from certmark.progress import log
 from certmark.randomness import derive_seed
 from certmark.training.loop import Parts, run_steps
 
 _BETWEEN_CONFIRMATIONS = 20_000  # answers; the budget's last step pays for the checks
-
-
-@dataclass(frozen=True)
-class _InLedger:
-    """The networks are saved only once their answers are known to be of one model."""
-
-    box: Client
-    ledger: Ledger
-    steps: int
-
-    def save(self, state: dict[str, Any]) -> None:
-        last, hashed = state["step"] == self.steps, self.box.runtime.sha256 is not None
-        if last or hashed or self.ledger.unconfirmed >= _BETWEEN_CONFIRMATIONS:
-            self.box.meter.reserve -= WITNESSES * (last and not hashed)
-            self.box.confirm()
-            self.ledger.save_state(state)
 
 
 def train_on_queries(
@@ -46,13 +30,17 @@ def train_on_queries(
 ) -> None:
     """As many steps of that `cost` as the budget pays for, beside queries `before` and `after`.
 
-    `take_step` is given the share of the steps that is done, and its own random numbers. A resumed
-    run repeats its last few steps exactly, and so finds their answers in the ledger. A larger
-    budget goes on from the last step.
+    `take_step` is given the share of the steps that is done, and its own random numbers. Its
+    queries must follow from those and the weights that it starts with, and from no backward pass,
+    which a GPU does not repeat exactly. The weights are saved after every step, so a resumed run
+    finds the answers of the broken one in the ledger. A larger budget goes on from the last step.
     """
-    assert box.ledger is not None and box.meter.budget is not None
+    ledger, unhashed = box.ledger, box.runtime.sha256 is None
+    assert ledger is not None and box.meter.budget is not None
     steps, lost = (box.meter.budget - before - after) // cost, list[int]()
-    box.meter.reserve = after + WITNESSES * (box.runtime.sha256 is None)
+    box.meter.reserve = after + WITNESSES * unhashed
+    start = ledger.load_state() or {"step": 0}
+    confirmed = deepcopy(start)
 
     def step(number: int) -> None:
         try:
@@ -66,8 +54,20 @@ def train_on_queries(
                 "Checks and crashes cost the queries for the last %d steps.", steps - number
             )
 
-    state = box.ledger.load_state() or {"step": 0}
-    run_steps(step, steps, parts, state, _InLedger(box, box.ledger, steps).save, "Querying")
+    def save(state: dict[str, Any]) -> None:
+        last = state["step"] == steps
+        if unhashed and (last or ledger.unconfirmed >= _BETWEEN_CONFIRMATIONS):
+            box.meter.reserve -= WITNESSES * last
+            try:
+                box.confirm()
+            except RunError:
+                if not ledger.unconfirmed:  # they were dropped, and so is what they taught
+                    ledger.save_state(confirmed)
+                raise
+            confirmed.update(deepcopy(state))
+        ledger.save_state(state)
+
+    run_steps(step, steps, parts, start, save, "Querying", every_step=True)
     box.meter.reserve = 0
 
 

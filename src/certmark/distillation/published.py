@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from certmark.data.images import Images, Shape
+from certmark.data.images import Images, Indices, Shape
 from certmark.data.procedural import eight_bit, pictures
 from certmark.devices import seeded
 from certmark.distillation.job import Distillation, Spent
@@ -22,10 +22,13 @@ from certmark.errors import BudgetSpent, InputError
 from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client, settled
+from certmark.process_group import ALONE
 from certmark.randomness import derive_seed, new_secret
+from certmark.training.gradients import Forward, Gradients
 from certmark.training.hyperparameters import Hyperparameters
 from certmark.training.loop import Parts
 from certmark.training.supervised import teach
+from certmark.training.trainable import Learner
 
 _BATCH_SIZE = 256
 _STEP = 1e-3
@@ -68,8 +71,8 @@ class Generator(nn.Sequential):
             nn.ReLU(),
         ]
 
-    def draw(self, random: torch.Generator) -> Tensor:
-        codes = torch.randn(_BATCH_SIZE, _CODE_SIZE, generator=random)
+    def draw(self, random: torch.Generator, count: int = _BATCH_SIZE) -> Tensor:
+        codes = torch.randn(count, _CODE_SIZE, generator=random)
         drawn: Tensor = self(codes.to(next(self.parameters()).device))
         return drawn
 
@@ -144,22 +147,41 @@ def _ask_made(box: Client, made: Tensor, start: int) -> Images:
 
 
 def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) -> None:
+    """The generator's step stays in float32: bfloat16 would swamp its finite difference."""
     learning = torch.optim.SGD(student.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
     drawing = torch.optim.Adam(generator.parameters(), 5e-4)
     parts: Parts = {"generator": generator, "student": student, "sgd": learning, "adam": drawing}
+    learner, batch = Learner(student, next(student.parameters()).device), np.arange(_BATCH_SIZE)
+    with torch.no_grad():  # a few images with made-up answers, on which to plan the student's steps
+        images = _pixels(generator.draw(torch.Generator(), 4))
+    answers = torch.zeros(len(images), dtype=torch.int64, device=learner.device)
+
+    def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
+        return _losses(forward(images[rows]), answers[rows]).mean()
+
+    gradients = Gradients(learner, objective, batch % len(images), ALONE, update_statistics=True)
 
     def losses(drawn: Tensor) -> Tensor:
         images = _pixels(drawn)
         return _losses(student(images), ask(box, images))
 
     def take_step(done: float, random: torch.Generator) -> None:
+        nonlocal images, answers
         slowing = 0.3 ** sum(done >= share for share in _SLOWER_AT)
         learning.param_groups[0]["lr"], drawing.param_groups[0]["lr"] = (
             0.1 * slowing,
             5e-4 * slowing,
         )
 
-        student.eval()
+        student.train()
+        for number in range(_STUDENT_STEPS):
+            with torch.no_grad():
+                images = _pixels(generator.draw(random))
+            answers = ask(box, images)
+            gradients.compute(batch, derive_seed(secret, random.initial_seed(), number), done)
+            learning.step()
+
+        student.eval()  # the generator moves last, so no query depends on this step's gradients
         drawn = generator.draw(random)
         with torch.no_grad():  # a forward difference along one random direction
             direction = functional.normalize(
@@ -170,14 +192,6 @@ def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) 
         drawing.zero_grad()
         drawn.backward(-slopes.view(-1, 1, 1, 1) * direction * drawn[0].numel() / _BATCH_SIZE)
         drawing.step()
-
-        student.train()
-        for _ in range(_STUDENT_STEPS):
-            with torch.no_grad():
-                drawn = generator.draw(random)
-            learning.zero_grad()
-            losses(drawn).mean().backward()
-            learning.step()
 
     cost = (_STUDENT_STEPS + 2) * _BATCH_SIZE  # and one batch is kept for measuring agreement
     train_on_queries(box, parts, secret, cost, take_step, before=_FIRST_QUERIES, after=_BATCH_SIZE)

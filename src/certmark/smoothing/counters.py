@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Batch, Shape
 from certmark.devices import fastest_format
-from certmark.errors import RunError
+from certmark.errors import CertmarkError, RunError, one_line
 from certmark.lazy import torch
 from certmark.models.client import Client
 from certmark.noise import GridSampler, Sampler
+from certmark.noise.on_device import DeviceNoise
 from certmark.stats.stopping import Votes
 
 _HOST_PIXELS = 2**18  # a megabyte of noisy images stays in the cache
@@ -59,11 +60,10 @@ def votes_at_once(client: Client, dimension: int) -> int:
 
 
 def counter_for(client: Client, sampler: Sampler, shape: Shape) -> VoteCounter:
-    size, reading = votes_at_once(client, int(np.prod(shape))), client.decoder.reading
+    size = votes_at_once(client, int(np.prod(shape)))
     if client.pays:
         return PaidCounter(client, sampler, shape, size)
-    gives_scores = reading and reading.classes and len(reading.chosen) < 2
-    if client.runtime.on_gpu and gives_scores and not client.decoder.by_class:
+    if client.runtime.on_gpu:
         return DeviceCounter(client, sampler, shape)
     return HostCounter(client, sampler, shape, size)
 
@@ -135,74 +135,47 @@ class PaidCounter(HostCounter):
 
 
 class DeviceCounter:
-    """A module that gives scores, with noise, images and votes all on the module's device."""
+    """Any classifier on a GPU. The noise is drawn there, and only the outputs come back."""
 
     workers = 1
 
     def __init__(self, client: Client, sampler: Sampler, shape: Shape) -> None:
-        model, self._device = client.model, client.runtime.device
-        assert model.reading is not None
-        self._runtime, self._reading = client.runtime, model.reading
-        self._spec, self._sampler, self._shape = model.spec, sampler, shape
-        self._generator = torch.Generator(self._device)
+        self._client, self._device = client, client.runtime.device
+        self._spec, self._sampler, self._shape = client.model.spec, sampler, shape
         if isinstance(sampler, GridSampler):
-            # PyTorch compares signed integers. Flipping the top bit keeps the thresholds in order.
-            signed = (sampler.thresholds ^ np.uint64(2**63)).view(np.int64)
-            self._thresholds = torch.from_numpy(signed).to(self._device)
-        # By a plain 255, CUDA would multiply by 1/255, and differ from the host in the last bit.
-        self._white = torch.tensor(255.0, dtype=torch.float32, device=self._device)
+            self._noise = DeviceNoise(sampler, self._device)
         self.capacity = self.room = self.batch_size = _capacity(_DEVICE_PIXELS, shape, 16384)
         self._format = torch.channels_last  # for the trial on the next line
-        self._format = fastest_format(self._labels, torch.zeros(2, *shape, device=self._device))
+        self._format = fastest_format(self._outputs, torch.zeros(2, *shape, device=self._device))
 
     def count(self, chunks: Sequence[Chunk]) -> list[Votes]:
-        while True:
-            try:
-                return self._count(chunks)
-            except torch.OutOfMemoryError:
-                if self.batch_size == 1:
-                    raise RunError("out of device memory, even one image at a time") from None
-                self.batch_size //= 2  # and again, with the same seeds and so the same noise
-
-    def _count(self, chunks: Sequence[Chunk]) -> list[Votes]:
-        if len(chunks) > 1 and not isinstance(self._sampler, GridSampler):
-            return [votes for chunk in chunks for votes in self._count([chunk])]
-        noisy = torch.cat([self.noisy(chunk) for chunk in chunks])
-        labels = torch.cat([self._labels(batch) for batch in noisy.split(self.batch_size)])
-        unreadable = max(2, self._reading.width)
-        tallies = [labels[span].bincount(minlength=unreadable + 1) for span in _spans(chunks)]
-        counts = torch.stack(tallies).tolist()
-        if any(row[unreadable] for row in counts):
-            raise RunError("the model answered with NaN or infinity")
-        return [Votes({label: n for label, n in enumerate(row) if n}) for row in counts]
+        exact, runtime = not isinstance(self._sampler, GridSampler), self._client.runtime
+        if len(chunks) > 1 and exact:
+            return [votes for chunk in chunks for votes in self.count([chunk])]
+        try:
+            noisy = torch.cat([self.noisy(chunk) for chunk in chunks])
+            outputs = self._outputs(noisy)
+        except (CertmarkError, MemoryError):
+            raise
+        except Exception as error:
+            raise RunError(f"the model failed on {self._device}: {one_line(error)}") from error
+        if exact and runtime.short_of_memory:
+            raise RunError(
+                "the device's memory ran short, and a smaller batch could tip a vote under "
+                "splitting noise; free the device and run again, or give --device cpu"
+            )
+        decoder = self._client.decoder
+        labels = decoder.labels(decoder.values(outputs, len(noisy), lambda: None)).tolist()
+        return [Votes(labels[span]) for span in _spans(chunks)]
 
     def noisy(self, chunk: Chunk) -> torch.Tensor:
-        shape = chunk.draws, *self._shape
-        if chunk.image.dtype != np.uint8:  # off the grid, each pixel has its own distribution
-            noisy = np.empty(shape, np.float32)
-            self._sampler.fill(noisy, chunk.image, chunk.seed, chunk.first)
-            return torch.from_numpy(noisy).to(self._device)
-        image = torch.tensor(chunk.image, device=self._device)
-        if not isinstance(self._sampler, GridSampler):
-            numbers = torch.arange(chunk.first, chunk.first + chunk.draws, device=self._device)
-            return self._sampler.noise.split(image, numbers)
-        self._generator.manual_seed(chunk.seed % 2**64)
-        bits = torch.empty(shape, dtype=torch.int64, device=self._device)
-        bits.random_(-(2**63), None, generator=self._generator)
-        levels = torch.bucketize(bits, self._thresholds, right=True, out_int32=True)
-        levels += image.int() - self._sampler.reach
-        if self._sampler.limits is not None:
-            levels.clamp_(*self._sampler.limits)
-        return levels / self._white
+        if isinstance(self._sampler, GridSampler):
+            return self._noise.draw(chunk.image, chunk.seed, chunk.draws)
+        if chunk.image.dtype != np.uint8:
+            self._sampler.check([chunk.image.astype(np.float32)])  # which refuses it
+        numbers = torch.arange(chunk.first, chunk.first + chunk.draws, device=self._device)
+        return self._sampler.noise.split(torch.tensor(chunk.image, device=self._device), numbers)
 
-    def _labels(self, noisy: torch.Tensor) -> torch.Tensor:
-        """One more than the last class marks an answer that cannot be read."""
-        inputs = self._spec.prepare(noisy).clone(memory_format=self._format)
-        scores = self._reading.scores(self._runtime.forward(inputs), len(noisy))
-        if scores.numel() != len(noisy) * self._reading.width:
-            raise RunError(f"the model was sent {len(noisy)} images and answered {scores.shape}")
-        table = scores.reshape(len(noisy), -1)
-        best, labels = table.max(1)
-        if self._reading.width == 1:
-            labels = (best > self._reading.threshold).long()
-        return torch.where(best < torch.inf, labels, max(2, self._reading.width))
+    def _outputs(self, noisy: torch.Tensor) -> object:
+        inputs = self._spec.prepare(noisy).contiguous(memory_format=self._format)
+        return self._client.runtime.forward(inputs)

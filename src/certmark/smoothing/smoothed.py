@@ -54,7 +54,15 @@ def set_up(settings: Smoothing, queries: int | None) -> tuple[Client, Sampler]:
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
     form = Form(settings.precision, certifies=isinstance(settings, CertifySettings | ServeSettings))
-    return BaseClient(in_precision(model, form.precision, noise), queries, form), sampler_for(noise)
+    runtime = (model := in_precision(model, form.precision, noise)).runtime
+    is_local = runtime.graph is not None or runtime.module is not None
+    if settings.device.startswith("cuda") and is_local and not runtime.on_gpu:
+        raise InputError(
+            f"--device {settings.device}: graphs and int8 models run only on the CPU; leave out "
+            "--device, or give the float model as file.py:factory, timm:NAME or hf:NAME, with "
+            "a hardened file as its --weights"
+        )
+    return BaseClient(model, queries, form), sampler_for(noise)
 
 
 def queries_for_checks(client: Client, dimension: int, images: int) -> int:

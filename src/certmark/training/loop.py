@@ -1,5 +1,5 @@
 """The one training loop. Every random choice follows from a secret and the step's number, so a
-resumed run ends with the weights that an unbroken one would have."""
+resumed run ends with the weights that an unbroken one would have, but for a GPU's rounding."""
 
 import math
 import time
@@ -69,6 +69,8 @@ def run_steps(
     state: dict[str, Any],
     save: Callable[[dict[str, Any]], None],
     task: str | None,
+    *,
+    every_step: bool = False,
 ) -> None:
     """Go on from the `state` that `save` was last given, which holds the step and the `parts`."""
     if start := state["step"]:
@@ -80,7 +82,8 @@ def run_steps(
         for step in range(start, steps):
             take_step(step)
             advance(1)
-            if step + 1 == steps or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
+            due = every_step or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            if due or step + 1 == steps:
                 held = {name: part.state_dict() for name, part in parts.items()}
                 save(state | held | {"step": step + 1})
                 saved_at = time.monotonic()

@@ -57,7 +57,7 @@ class Trainable(Learner):
 
     def __init__(self, classifier: Classifier, images: Images) -> None:
         original, sample = require_module(classifier, "training"), images.batch(slice(64))
-        super().__init__(copy_of(original).float(), classifier.runtime.device)
+        super().__init__(copy_of(original, torch.float32), classifier.runtime.device)
         self._classifier = classifier = settled(classifier, sample)
         assert classifier.reading is not None
         if classifier.reading.outputs == "labels":

@@ -88,6 +88,11 @@ class Runtime:
         """Whether it is known to let one image of a batch change the answer to another."""
         return False
 
+    @property
+    def short_of_memory(self) -> bool:
+        """Whether it has had to cut a batch into pieces."""
+        return False
+
     def on(self, device: torch.device) -> Runtime:
         """A runtime for one job: on `device` if it can be, and with nothing remembered."""
         return self

@@ -23,8 +23,9 @@ class DenoisedRuntime(Runtime):
         self.name = f"a denoiser in {denoiser.name}, then {self._inner.name}"
         self.address, self.variant = self._inner.address, self._inner.variant
         self.is_8_bit, self.takes_pictures = self._inner.is_8_bit, self._inner.takes_pictures
-        # On CUDA each call sets and restores global flags for its precision.
-        self.workers = self._inner.workers if denoiser.device.type == "cpu" or self.address else 1
+        self.workers = self._inner.workers
+        if denoiser.device == self._inner.device:  # images then need never leave it
+            self.device = denoiser.device
 
     @property
     def joint_hash(self) -> str:
@@ -42,6 +43,10 @@ class DenoisedRuntime(Runtime):
     def mixes_images(self) -> bool:
         return self._inner.mixes_images
 
+    @property
+    def short_of_memory(self) -> bool:
+        return self.front.short_of_memory or self._inner.short_of_memory
+
     def on(self, device: torch.device) -> Runtime:
         return DenoisedRuntime(self.front.on(device), self.base.on(device))
 
@@ -56,6 +61,10 @@ class DenoisedRuntime(Runtime):
 
     def run(self, batch: Batch) -> Any:
         return self._inner.run(self._denoised(batch))
+
+    def forward(self, inputs: torch.Tensor) -> Any:
+        cleaned = self.front.forward(inputs).clip(0, 1)
+        return self._inner.forward(self.base.spec.prepare(cleaned).contiguous())
 
     def ask(self, batch: Batch, meter: Meter, keep: Keep, refused: Refused | None = None) -> None:
         if self.address is None:
