@@ -5,13 +5,28 @@ HUB_TORCH := torch==2.14.1 torchvision==0.29.1
 # Other people's servers, whose requirements conflict.
 PEERS := .venv-kserve/installed .venv-mlserver/installed .venv-mlflow/installed
 
-.PHONY: demo test lint docs integration
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_TESTS := tests/gpu tests/test_devices.py tests/smoothing/test_counters.py \
+	tests/test_process_group.py::test_ranks_train_on_cuda_with_one_card_or_more
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test quick gpu lint docs integration
 
 demo: .venv/installed-demo
 	$(BIN)/certmark demo
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+quick: .venv/installed-dev
+	$(PYTEST) @tests/quick.txt
+
+# Installs nothing, so it needs no network. GPU_PYTHON must have CUDA's PyTorch and the `dev` extra.
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f'make gpu needs a GPU, and PyTorch {torch.__version__} in {sys.executable} sees none')"
+	$(GPU_PYTHON) -m pytest $(GPU_TESTS); tests=$$?; $(GPU_PYTHON) benchmarks/gpu.py && exit $$tests
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from certmark.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.manual_seed(0)  # for layers that are built as a test file is imported
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +31,7 @@ def repeatable_secrets(request, monkeypatch):
     """Secrets still differ within a test, but no test fails one time in a thousand."""
     source = SimpleNamespace(token_bytes=random.Random(request.node.nodeid).randbytes)
     monkeypatch.setattr(randomness, "secrets", source)
+    torch.manual_seed(0)  # or a layer's first weights would depend on the tests before it
 
 
 @pytest.fixture(scope="session")

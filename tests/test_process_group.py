@@ -1,4 +1,4 @@
-"""Two CPU processes under torchrun, on loopback."""
+"""Two processes under torchrun, on loopback."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import certmark
 from certmark.smoothing.certificates import read_certificates
@@ -54,7 +55,7 @@ def make():
 """
 
 
-def torchrun(folder, *arguments, program=("-m", "certmark"), **environment):
+def torchrun(folder, *arguments, program=("-m", "certmark"), device="cpu", **environment):
     launcher = (
         "--nnodes=1",
         "--nproc-per-node=2",
@@ -64,13 +65,11 @@ def torchrun(folder, *arguments, program=("-m", "certmark"), **environment):
     )
     command = sys.executable, "-m", "torch.distributed.run", *launcher, *program
     return subprocess.run(
-        [*command, *map(str, arguments), "--device", "cpu", "--json"],
+        [*command, *map(str, arguments), "--device", device, "--json"],
         cwd=folder,
         env=os.environ
-        | {
-            "CUDA_VISIBLE_DEVICES": "",
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        }
+        | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+        | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
         | environment,
         capture_output=True,
         text=True,
@@ -136,6 +135,14 @@ def test_ranks_train_one_model_together(job, own_file, data, tmp_path):
         assert certmark.verify(tmp_path / "m.safetensors", tmp_path / "key").log10_p <= -20
     if job == "harden":
         assert result["queries"] == 900
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_ranks_train_on_cuda_with_one_card_or_more(data, tmp_path):
+    arguments = "--arch", "small-cnn", "--epochs", 5, "--data", data, "--out", "m.safetensors"
+    run = torchrun(tmp_path, "train", *arguments, "--seed", 0, device="cuda")
+    assert run.returncode == 0, run.stderr
+    assert certmark.inspect(tmp_path / "m.safetensors", data).accuracy > 0.9
 
 
 THREADS = """
