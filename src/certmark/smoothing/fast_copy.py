@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from certmark.data.images import Images, Shape
-from certmark.errors import CertmarkError
+from certmark.errors import CertmarkError, RunError
 from certmark.models.card import INT8_ENTRY, Graphs
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
@@ -39,7 +39,9 @@ def graphs_for(
         exported = to_onnx(model, shape)
         graph = quantised(exported, calibration_sample(trained_on, shape, sampler))
         small = int8_model(exported, graph)
-        small = usual_choice(small, shape, "int8").applied(small, "int8")
+        if (choice := usual_choice(small, shape, "int8")).runtime != "OpenVINO":
+            raise RunError("OpenVINO, without which int8 gains nothing, cannot run it")
+        small = choice.applied(small, "int8")
         judged = held_out or trained_on or procedural(4 * _BLOCK, shape, seed=1)
         cost, changed, count = _cost(Client(exported), Client(small), judged, sampler)
     except CertmarkError as error:
