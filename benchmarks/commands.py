@@ -51,7 +51,7 @@ def commands(case: dict, large: bool, url: str) -> dict[str, dict]:
     copy = file | data | brief | {"queries": 2000, "arch": "small-cnn", "allow_chance": True}
     search = {"via": "weights", "shapes": [2], "sigmas": [0.12], "limit": 20, "draws": 200}
     return {
-        "export": own | {"out": "exported.onnx"},
+        "export": own | data | {"out": "exported.onnx"},
         "inspect": file | data,
         "inspect-url": {"model": url} | data,
         "train": data | brief | {"arch": "resnet8", "out": "trained.safetensors"},
@@ -304,7 +304,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     given = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
-    given.hub_python, cases = str(Path(given.hub_python).absolute()), {}
+    given.hub_python, cases, failed = str(Path(given.hub_python).absolute()), {}, False
     for name, *words in given.case:
         words = [str(Path(e).absolute()) if Path(e.split(":")[0]).exists() else e for e in words]
         cases[name] = dict(zip(("data", "model", "weights"), words, strict=False))
@@ -323,8 +323,12 @@ def main() -> None:
             chosen |= {"mark"} if any("key" in table[each] for each in chosen) else set()
             chosen |= {"certify"} if "report" in chosen else set()
             for each in filter(chosen.__contains__, table):
-                row = bench.row(each.removesuffix("-url"), table[each], url)
+                try:
+                    row = bench.row(each.removesuffix("-url"), table[each], url)
+                except SystemExit:
+                    row, failed = " failed", True
                 print(f"{name:<10}{each:<14}{row}", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
