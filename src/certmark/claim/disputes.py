@@ -19,11 +19,9 @@ from certmark.models.user_code import names_code
 from certmark.settings import job
 from certmark.settings.claims import DisputeSettings
 from certmark.settings.watermark import Querying
-from certmark.training.trainable import has_weights
 from certmark.urls import is_url
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
-from certmark.watermark.preparing import weights_sha256
 from certmark.watermark.verify import open_suspect
 
 _NAMES = "first", "second"
@@ -97,6 +95,9 @@ def _side(party: Party, trust: Trust, device: str) -> _Side:
     claim = Claim.read(Path(party.claim))
     chain = follow(claim, open_key(party.key, party.passphrase), trust)
     from_party = isinstance(party.original, str | os.PathLike)
+    from certmark.training.trainable import has_weights
+    from certmark.watermark.preparing import weights_sha256
+
     if from_party and (is_url(str(party.original)) or names_code(str(party.original))):
         raise InputError(
             "an original cannot be a URL, which would be shown the other side's probes, or a "

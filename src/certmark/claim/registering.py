@@ -28,12 +28,10 @@ from certmark.randomness import new_secret
 from certmark.settings import job
 from certmark.settings.claims import CommitSettings, CompleteSettings, StampSettings
 from certmark.settings.watermark import USUAL_ALPHA, MarkSettings, NewKey
-from certmark.training.trainer import Trainer
 from certmark.urls import is_url
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
 from certmark.watermark.parts import Parts
-from certmark.watermark.preparing import prepare, weights_sha256
 from certmark.watermark.recipients import slot_record
 from certmark.watermark.schemes.unlearning import Unlearning
 
@@ -63,6 +61,9 @@ def commit(settings: CommitSettings) -> Registered:
     The coins will also depend on a nonce from `judge`, a public key's file, or on the round of
     `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
     """
+    from certmark.training.trainer import Trainer
+    from certmark.watermark.preparing import prepare, weights_sha256
+
     judge, beacon, slots = settings.judge, settings.beacon, 1 + settings.recipients
     if (judge is None) == (beacon is None):
         raise InputError("name where the later randomness comes from: --judge or --beacon")

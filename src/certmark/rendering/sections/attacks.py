@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from certmark.attacks.results import Outcome
-from certmark.attacks.table import ATTACKS
 from certmark.rendering.charts import chart, draw_attacks
 from certmark.rendering.numbers import counted, p_value_text, score_text, share_text
 from certmark.rendering.page import Details, Exhibit, Facts, Section, Table, Verdict
@@ -120,6 +119,8 @@ def _exhibits(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) 
 
 
 def _meaning(outcome: Outcome) -> str:
+    from certmark.attacks.table import ATTACKS  # it imports PyTorch
+
     row = ATTACKS.get(outcome.name)
     return "; ".join(filter(None, (row.words if row else None, outcome.note)))
 
