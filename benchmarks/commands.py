@@ -8,12 +8,15 @@ Where images are large, or a command takes minutes, some run only if `--only` na
 
 From Python, in a process that has made its imports, the floor is the time inside the model's
 runtime. From the shell it is that, and the time for a new process to load the runtime. So it counts
-all the passes that a job makes, its checks too. Each run starts with an empty cache.
+all the passes that a job makes, its checks too, and for `export` PyTorch's exporter. `mark` gets
+too few steps, so it tries again, which its estimate gives only in a note. Each run starts with
+an empty cache.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,7 +26,6 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from operator import attrgetter
 from pathlib import Path
 
 import processes
@@ -33,12 +35,13 @@ NOISE = "gaussian:0.12"
 CLIENTS = 4
 LOADING = {
     "nothing": "import numpy",
-    "onnx": "import onnxruntime",
+    "onnx": "import onnxruntime, onnx",  # the second reads and checks the file
     "torch": "import torch; torch.optim.SGD([torch.zeros(1)])",  # which imports as much again
+    "exporter": "import torch._dynamo, torch.onnx, onnxscript, onnxruntime",
 }
 ARGUMENTS = "model", "results"
 ESTIMATED = "train mark verify attack distil harden certify predict tune-noise audit-privacy"
-IF_LARGE = "export inspect mark verify verify-url certify predict serve"
+IF_LARGE = "inspect mark verify verify-url certify predict serve"
 ONLY_BY_NAME = "demo", "reproduce"
 
 
@@ -55,7 +58,7 @@ def commands(case: dict, large: bool, url: str) -> dict[str, dict]:
         "inspect": file | data,
         "inspect-url": {"model": url} | data,
         "train": data | brief | {"arch": "resnet8", "out": "trained.safetensors"},
-        "mark": own | data | key | {"out": "m.safetensors", "steps": 5 if large else 30, "seed": 0},
+        "mark": own | data | key | {"out": "m.safetensors", "steps": 2 if large else 5, "seed": 0},
         "key": key,
         "verify": file | key,
         "verify-url": {"model": url, "send_private": True} | key,
@@ -79,6 +82,8 @@ def runtime_of(job: str, options: dict) -> str:
     if job in ("train", "distil", "harden", *ONLY_BY_NAME):
         return "torch"
     model = options.get("model", "http:")
+    if job == "export":
+        return "exporter"
     return "nothing" if model.startswith("http:") else "onnx" if ".onnx" in model else "torch"
 
 
@@ -116,25 +121,20 @@ def prepare(case: dict) -> dict:
     from PIL import Image
 
     import certmark
-    from certmark.data.holdout import divide
     from certmark.data.images import to_levels
     from certmark.data.sampling import limited
 
     model = certmark.load_model(case["model"], weights=case.get("weights"))
-    division, arrays = divide(model.open_data(case["data"]), None), {}
-    large, source = division.train.shape[1] > 64, Path(case["data"])
-    parts = {"train": (division.train, 2000), "test": (division.held_out, 1000)}
-    for split, (images, count) in parts.items():
-        few, _ = limited(images, count // 10 if large else count)
+    source, arrays = model.open_data(case["data"]), {}
+    parts = {"train": source.load("train", ()), "test": source.load(None, ("test", "val"))}
+    large = parts["train"].shape[1] > 64
+    counts = (600, 100) if large else (2000, 1000)  # `mark` needs 512
+    for (split, images), count in zip(parts.items(), counts, strict=True):
+        few, _ = limited(images, count)
         arrays |= {f"x_{split}": to_levels(few.batch()), f"y_{split}": few.labels}
-        for name in few.files or ():  # they stay pictures, which take time to decode
-            (found,) = [
-                each for each in (source / name, *source.glob(f"*/{name}")) if each.exists()
-            ]
-            (copy := Path("data", split, *found.parts[-2:])).parent.mkdir(
-                exist_ok=True, parents=True
-            )
-            copy.write_bytes(found.read_bytes())
+        for file in map(Path, few.files or ()):  # they stay pictures, which take time to decode
+            (folder := Path("data", split, file.parent.name)).mkdir(exist_ok=True, parents=True)
+            shutil.copy(file, folder)
     if not few.files:
         np.savez("data.npz", **arrays)
     for number, image in enumerate(arrays["x_test"][: 2 * CLIENTS]):
@@ -188,10 +188,8 @@ def call(options: dict) -> dict:
     """One job from Python."""
     import certmark
 
-    function, passes = (
-        attrgetter(options.pop("job").replace("-", "_"))(certmark),
-        Passes(daemon=True),
-    )
+    job = options.pop("job")
+    function, passes = getattr(certmark, job.replace("-", "_")), Passes(exports=job == "export")
     exec(options.pop("loading"))
     if "port" in options:
 
@@ -215,26 +213,22 @@ def call(options: dict) -> dict:
 
 
 class Bench:
-    def __init__(self, given: argparse.Namespace, root: Path) -> None:
+    def __init__(self, given: argparse.Namespace, root: Path, model: str) -> None:
         self.given, self.root, self.loading = given, root, {}
+        self.python = given.hub_python if model.startswith(("timm:", "hf:")) else sys.executable
         self.clock = "import time; time.perf_counter = time.process_time; " * given.cpu_time
 
     def command(self, code: str, *words: object) -> list[str]:
         path = f"import sys; sys.path.append({str(Path(__file__).parent.resolve())!r}); "
         return ["-c", self.clock + path + code, *map(str, words)]
 
-    def python(self, options: dict) -> str:
-        named = str(options.get("model")).startswith(("timm:", "hf:"))
-        return self.given.hub_python if named else sys.executable
-
     def run(self, folder: str, options: dict, command: list[str], **how) -> processes.Measurement:
         (self.root / folder).mkdir(exist_ok=True)
         os.chdir(self.root / folder)
         with tempfile.TemporaryDirectory() as cache:
             settings = {"CERTMARK_CACHE": cache, "XDG_STATE_HOME": cache}
-            return processes.measure(
-                *command, settings=settings, python=self.python(options), **how
-            )
+            python = sys.executable if "port" in options else self.python  # which has `serve`
+            return processes.measure(*command, settings=settings, python=python, **how)
 
     def child(self, folder: str, role: str, options: dict) -> dict:
         command = self.command("import commands; commands.child()", role, json.dumps(options))
@@ -311,7 +305,8 @@ def main() -> None:
     print(f"{'':24}  shell  floor ratio  Python  floor ratio     MB  estimate ratio     MB ratio")
     for name, case in cases.items():
         with ExitStack() as stack:
-            bench = Bench(given, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            bench = Bench(given, root, case["model"])
             stack.callback(os.chdir, Path.cwd())
             case |= bench.child(".", "prepare", case) | {"papers": given.papers}
             url = stack.enter_context(bench.hosting())
