@@ -11,13 +11,15 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from rich.console import Console
 from rich.table import Table
-from scipy.special import betaincinv, betaln, ndtr
+from scipy.special import betaincinv, betaln, ndtr, rel_entr
 from scipy.stats import binom
 
+from certmark.stats import stopping
 from certmark.stats.sequential import Band, Plan, look_schedule
 from certmark.stats.stopping import CertifyRule, Sampling, Verdict, Votes, selection_draws
 
@@ -67,6 +69,39 @@ def mixture_plan() -> Plan:
     return Plan(looks, (*bands, Band(1.0, (0.0,) * len(looks))))
 
 
+def early_plan() -> Plan:
+    """Most of α goes to the first looks that can succeed, where unanimous votes end."""
+    looks, bands = look_schedule(TESTED), []
+    for top in (0.5, *TARGETS, 1.0):
+        useful = min(top, TARGETS[-1]) ** np.array(looks[:-1]) < ALPHA / 5
+        shares = useful / np.maximum(1, np.cumsum(useful))
+        bands.append(Band(top, (*(0.7 * ALPHA * shares / shares.sum()).tolist(), 0.3 * ALPHA)))
+    return Plan(looks, tuple(bands))
+
+
+def least_draws(images: list[tuple[list[float], int]], copy_cost: float = math.inf) -> float:
+    """Wald's lower bound, for a rule that knows each probability and spends nothing in vain.
+
+    A perfect copy of the model, at `copy_cost` a draw, may serve as a control variate. It then
+    shows more than the target, and the model's own draws show that the two differ by less.
+    """
+
+    def to_show(probability: float, target: float | np.ndarray, alpha: float) -> np.ndarray:
+        divergence = rel_entr(probability, target) + rel_entr(1 - probability, 1 - target)
+        return -math.log(alpha) / divergence
+
+    total = 0.0
+    for (top, *_), label in images:
+        shown = [each for each in (0.5, *TARGETS) if top > each]
+        shown = [each for each in shown if to_show(top, each, ALPHA) <= DRAWS]
+        if shown and label == 0:
+            gaps = np.linspace(0.01, 0.99) * (top - shown[-1])
+            helped = copy_cost * to_show(top, shown[-1] + gaps, ALPHA / 2)
+            helped += to_show(1.0, 1 - gaps, ALPHA / 2)
+            total += min(to_show(top, shown[-1], ALPHA), helped.min())
+    return total / len(images)
+
+
 def play(sampling: Sampling[Verdict], chances: list[float], random: np.random.Generator) -> Verdict:
     try:
         wanted = next(sampling)
@@ -91,19 +126,27 @@ def main() -> None:
     parser.add_argument("logs", nargs="+", type=Path)
     parser.add_argument("--repeats", type=int, default=40, help="times each image is replayed")
     arguments = parser.parse_args()
+    usual = stopping._HOPELESS
     rules = {
-        "doubling looks": doubling_plan(),
-        "confidence sequence": mixture_plan(),
-        "certmark": None,
+        "doubling looks": (doubling_plan(), usual),
+        "confidence sequence": (mixture_plan(), usual),
+        "α spent early": (early_plan(), usual),
+        "giving up at a chance of 20%": (None, 0.2),
+        "certmark": (None, usual),
     }
     for path in arguments.logs:
-        images = list(read_log(path)) * arguments.repeats
+        once = list(read_log(path))
+        images = once * arguments.repeats
         _, fixed = replay(fixed_plan(), images)
         table = Table("rule", "draws", "times fewer", "points lost at σ, 2σ, 3σ", title=path.name)
-        for name, plan in rules.items():
-            draws, certified = replay(plan, images)
+        for name, (plan, hopeless) in rules.items():
+            with patch.object(stopping, "_HOPELESS", hopeless):
+                draws, certified = replay(plan, images)
             lost = ", ".join(f"{points:.2f}" for points in 100 * (fixed - certified))
             table.add_row(name, f"{draws:,.0f}", f"{DRAWS / draws:.1f}", lost)
+        for name, cost in ("knowing each probability", math.inf), ("and a copy at ¼ cost", 0.25):
+            draws = least_draws(once, cost)
+            table.add_row(name, f"{draws:,.0f}", f"{DRAWS / draws:.1f}", "")
         Console().print(table)
 
 
