@@ -10,7 +10,7 @@ from PIL import Image
 
 from certmark import InputError
 from certmark.data.framing import Framing
-from certmark.data.pictures import decode_picture, were_converted
+from certmark.data.pictures import Pictures, Uploads, were_converted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -47,7 +47,8 @@ def test_every_kind_of_picture_keeps_its_colour(name, content, colour, tmp_path)
     write(tmp_path / name, content)
     for images in read(tmp_path, shape=(3, 4, 4)), read(tmp_path):
         assert np.abs(pixels_of(images).astype(int) - colour).max() <= 2
-    assert np.abs(decode_picture(content, (3, 2, 2)).T.astype(int) - colour).max() <= 2
+    uploaded = Pictures(Uploads([content]), (3, 2, 2), None)[np.arange(1)][0]
+    assert np.abs(uploaded.T.astype(int) - colour).max() <= 2
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "JPEG"])

@@ -18,7 +18,7 @@ from scipy.io import savemat
 
 from certmark import InputError
 from certmark.data import limits
-from certmark.data.pictures import decode_picture
+from certmark.data.pictures import Pictures, Uploads
 
 
 def png_stating(width, height):
@@ -32,9 +32,10 @@ def test_pixels_are_counted_before_a_picture_is_decoded(tmp_path):
     for side in 13_300, 60_000:
         with pytest.raises(InputError, match=r"huge\.png has .*limit of 175,000,000"):
             read(write(tmp_path / "huge.png", png_stating(side, side)))
-    assert decode_picture(encoded(PHOTOS[0]), (3, 4, 4), most_pixels=1024).shape == (3, 4, 4)
+    uploads = Uploads([encoded(PHOTOS[0])], "the upload")
+    assert Pictures(uploads, (3, 4, 4), None, 1024)[np.arange(1)].shape == (1, 3, 4, 4)
     with pytest.raises(InputError, match="the upload has 32×32 pixels, over the limit of 1,023"):
-        decode_picture(encoded(PHOTOS[0]), (3, 4, 4), "the upload", most_pixels=1023)
+        Pictures(uploads, (3, 4, 4), None, 1023)[np.arange(1)]
 
 
 def npz_stating(shape):

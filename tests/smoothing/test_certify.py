@@ -179,3 +179,16 @@ def test_a_picture_that_is_replaced_during_the_run_stops_it(tmp_path):
     Image.fromarray(grey(1)[0]).save(tmp_path / "a.png")
     with pytest.raises(RunError, match="changed during the run"):
         certmark.certify(replacing, tmp_path, **SETTINGS)
+
+
+def test_overwriting_the_certificates_spares_a_file_that_has_the_artefacts_name(tmp_path):
+    (own := tmp_path / "model.onnx").write_bytes(b"the user's own")
+    result = certmark.certify(PLANE, grey(2), out=tmp_path / "model", overwrite=True, **SETTINGS)
+    assert own.read_bytes() == b"the user's own" and result.artefact.parent == tmp_path
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_report_on_the_file_alone_says_if_the_noise_was_seeded(tmp_path, seed):
+    certmark.certify(PLANE, grey(2), out=tmp_path / "rows", seed=seed, **SETTINGS)
+    page = certmark.report([tmp_path / "rows"], out=tmp_path / "page.html").out.read_text("utf-8")
+    assert ("came from --seed" in page) == (seed is not None)

@@ -26,6 +26,7 @@ from certmark.models.answers import Answers
 from certmark.models.canaries import Expectation
 from certmark.noise import parse_noise, sampler_for
 from certmark.randomness import new_secret
+from certmark.rendering.opening import open_results
 from certmark.smoothing import engine
 from certmark.smoothing.certificates import RunOfVersion1, Terms, read_certificates
 
@@ -299,6 +300,9 @@ def test_a_file_of_version_1_resumes_with_its_rows_and_new_noise(tmp_path, secre
     data = tuple(map(np.concatenate, zip(data, task(37), strict=True)))
     if old.classifier.runtime != certmark.predict(model, data, limit=1).classifier.runtime:
         pytest.skip("a run resumes only on the version of ONNX Runtime that it began on")
+    few = certmark.certify(model, data, out=out, draws=1000, limit=8)
+    assert len(read_certificates(out)[1]) > 8
+    assert open_results(out)[0].rows == few.certificates  # a report leaves out the old first rows
     for _ in range(2):
         result = certmark.certify(model, data, out=out, draws=1000)
         assert list(result.certificates[:3]) == kept and result.images == 40

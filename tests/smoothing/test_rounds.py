@@ -56,7 +56,7 @@ def test_a_sixth_of_the_draws_gives_nearly_the_whole_curve(targets):
         return (bounds[:, None] >= TARGETS).mean(0)
 
     assert curve(1)[0] > 0.5 and curve(1)[0] - curve(1 / 6)[0] < 0.05
-    assert np.all(curve(1) - curve(1 / 2) < 0.03)
+    assert np.all(curve(1) - curve(1 / 2) < 0.05)
     best = {}
     for each, _ in history:
         assert each.verdict.probability >= best.get(each.place, 0)

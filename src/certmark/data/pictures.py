@@ -143,13 +143,6 @@ class Pictures:
         return channels, size[0], size[1]
 
 
-def decode_picture(
-    content: bytes, shape: Shape, name: str = "the image", *, most_pixels: int = MOST_PIXELS
-) -> NDArray[np.uint8]:
-    """One encoded picture, upright and stretched to `shape`. Errors call it `name`."""
-    return Pictures(Uploads([content], name), shape, None, most_pixels)[np.arange(1)].squeeze(0)
-
-
 @dataclass(frozen=True)
 class Resized:
     original: Images

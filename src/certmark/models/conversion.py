@@ -81,11 +81,11 @@ def cached_graph(sha256: str) -> Path:
     return cache_folder() / "graphs" / f"{sha256}.onnx"
 
 
-def save_graph(graph: bytes, path: Path | None = None, *, replace: bool = False) -> Path:
+def save_graph(graph: bytes, path: Path | None = None) -> Path:
     """By default in the cache, under its hash. It is as private as the model."""
     sha256 = hashlib.sha256(graph).hexdigest()
-    if path is not None and path.exists() and not (replace or read_graph_with(path, sha256)):
-        path = path.with_stem(f"{path.stem}.{sha256[:8]}")  # the name is another run's
+    if path is not None and path.exists() and not read_graph_with(path, sha256):
+        path = path.with_stem(f"{path.stem}.{sha256[:8]}")  # another run's graph, or the user's own
     if read_graph_with(path := path or cached_graph(sha256), sha256) is None:
         write_atomically(path, graph, private=True)
     return path

@@ -24,7 +24,7 @@ from certmark.rendering.results import (
     Settings,
     Verification,
 )
-from certmark.smoothing.certificates import Run, about_unfinished, read_certificates
+from certmark.smoothing.certificates import ABOUT_SEED, Run, about_unfinished, read_certificates
 
 _MOST_BYTES = 2**26
 _FORMS = f"the --json output of {', '.join(saving.JOBS.values())}, or a file of certify or attack"
@@ -110,9 +110,11 @@ def _from_saved(saved: Mapping[str, Any], path: Path | None) -> Saved:
 def _from_certificates(path: Path) -> Certification:
     run, found = read_certificates(path)
     rows = sorted({row.index: row for row in found}.values(), key=lambda row: row.index)
+    if isinstance(run, Run) and (sample := set(run.sample or ())):
+        rows = [row for row in rows if row.index in sample]
     if not any(row.draws for row in rows):
         raise InputError(f"{path} holds no certificate yet")
-    notes = [*about_unfinished(rows)]
+    notes = [*about_unfinished(rows), *[ABOUT_SEED] * (isinstance(run, Run) and run.seeded)]
     if not isinstance(run, Run) and len(rows) <= rows[-1].index:
         notes.append("the run was interrupted, and the images that finished first are not typical")
     saved = {

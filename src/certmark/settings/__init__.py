@@ -131,13 +131,13 @@ class LongJob(Protocol[P, R_co]):
 def job(settings: Callable[P, L]) -> Callable[[Callable[[L], R]], LongJob[P, R]]: ...
 @overload
 def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]: ...
-def job(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R | Estimate]]:
+def job(settings: Callable[P, Any]) -> Callable[[Any], Any]:
     """Turns a function of one settings object into a public one that takes the fields.
 
     Bounds are checked first. Then the outputs are taken, and held until the job ends.
     """
 
-    def decorate(work: Callable[[S], R]) -> Callable[P, R | Estimate]:
+    def decorate(work: Callable[[Any], R]) -> Callable[P, R | Estimate]:
         @functools.wraps(work)
         def public(*args: P.args, **kwargs: P.kwargs) -> R | Estimate:
             chosen = settings(*args, **kwargs)

@@ -106,6 +106,9 @@ class Run(Terms):
     started: Time = None
     earlier_tag: Annotated[str | None, UNLESS_NONE] = None
     """That of the rows that a file of version 1 held."""
+    sample: Annotated[tuple[int, ...] | None, UNLESS_NONE] = None
+    """In such a file, the images of the last run. Its first rows were no fair sample."""
+    seeded: bool = False
     canaries: Canaries
     artefact: str | None = None
     """The file of the graph that ran."""
@@ -118,7 +121,7 @@ class Run(Terms):
     @property
     def tags(self) -> tuple[str, ...]:
         """Every row carries one, so that no row can pass for one of another run."""
-        later = {"canaries", "artefact", "queries", "unfinished"}
+        later = {"sample", "seeded", "canaries", "artefact", "queries", "unfinished"}
         own = digest(self.model_dump_json(exclude=later))[:6].hex()
         return (own, self.earlier_tag) if self.earlier_tag else (own,)
 
@@ -199,6 +202,9 @@ def read_certificates(path: Path) -> tuple[Run | RunOfVersion1, list[Certificate
     if {row.run for row in rows} - set(run.tags):
         raise InputError(f"{path} mixes the rows of two runs; choose another --out")
     return run, rows
+
+
+ABOUT_SEED = "the noise came from --seed, so nothing holds for images made by someone who knew it"
 
 
 def about_unfinished(rows: Sequence[Certificate]) -> Iterator[str]:

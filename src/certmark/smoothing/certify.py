@@ -187,7 +187,7 @@ def _begin(
     if earlier is not None:
         file = earlier.file_for(run, smoothed, data.rounded, settings.seed is not None)
     beside = path and path.with_name(f"{path.name}.onnx")
-    artefact = smoothed.artefact(beside, replace=settings.overwrite)
+    artefact = smoothed.artefact(beside)
     rounds, fresh = Rounds(file, smoothed, data, settings.norm), {}
     for index in rounds.unfinished():
         if index not in file.rows or not file.rows[index].draws:
@@ -196,6 +196,8 @@ def _begin(
     file.rewrite(
         unfinished=fresh | file.run.unfinished,
         artefact=artefact and str(artefact),
+        seeded=file.run.seeded or settings.seed is not None,
+        sample=tuple(data.places.tolist()) if file.run.earlier_tag else None,
         queries=_paid(smoothed.client),
     )
     return file

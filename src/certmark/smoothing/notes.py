@@ -8,6 +8,7 @@ from certmark.data.images import Images, Indices, shape_text
 from certmark.data.pictures import were_converted
 from certmark.data.provenance import RUN_LENGTH, appears_in
 from certmark.models.accuracy import near_chance
+from certmark.smoothing.certificates import ABOUT_SEED
 from certmark.smoothing.sample import Sample
 from certmark.smoothing.smoothed import Smoothed
 
@@ -30,12 +31,11 @@ def notes_on(
     since: str | None,
     seed: int | None,
 ) -> tuple[str, ...]:
-    seeded = "the noise came from --seed, so nothing holds for images made by someone who knew it"
     return (
         *about_endpoint(smoothed, since),
         *smoothed.notes,
         *_about_images(smoothed, data),
-        *[seeded] * (seed is not None),
+        *[ABOUT_SEED] * (seed is not None),
         *_about_answers(smoothed, data.images, clean, predictions),
     )
 

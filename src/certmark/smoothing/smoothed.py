@@ -127,13 +127,13 @@ class Smoothed:
         self._check_batches(votes_at_once(budgeted, self._canaries[0].size))
         self.client.runtime.hold_batch_size()
 
-    def artefact(self, path: Path | None = None, *, replace: bool = False) -> Path | None:
+    def artefact(self, path: Path | None = None) -> Path | None:
         """A file of the graph that runs: the model's own if it has one, or else a new one."""
         model = self.client.model
         if model.runtime.graph is None:
             return None
         own = (each for each in model.files[:1] if read_graph_with(each, model.runtime.sha256))
-        return next(own, None) or save_graph(model.runtime.graph, path, replace=replace)
+        return next(own, None) or save_graph(model.runtime.graph, path)
 
     def sample(self, jobs: Iterable[Job], most_draws: int) -> Iterator[tuple[int, Verdict]]:
         """Each job's place and verdict, as it finishes."""
