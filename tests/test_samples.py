@@ -108,3 +108,13 @@ def test_certificates_and_trials_are_read_whole(samples):
     assert len(tuning.probabilities["gaussian:0.25"]) == 20
     files = [samples / "certificates.jsonl", samples / "attacks.json"]
     assert "jpeg" in certmark.report(files, out=samples / "page.html").out.read_text("utf-8")
+
+
+def test_unfinished_certificates_of_version_2_keep_their_votes_and_secrets(tmp_path):
+    file = SAMPLES.with_name("version-2") / "unfinished.jsonl"
+    run, rows = read_certificates(file)
+    assert [row.index for row in rows] == [4, 20, 27] and len(run.unfinished) == 3
+    for row in rows:
+        assert row.run in run.tags and row.radius == pytest.approx(0.25) and not row.finished
+        assert sum(sum(look.values()) for look in row.votes) == row.draws == 112
+    assert "100.0%" in certmark.report([file], out=tmp_path / "page.html").out.read_text("utf-8")
