@@ -118,6 +118,16 @@ def test_short_runs_add_up_to_the_whole_run(tmp_path, clock, options):
     assert not read_certificates(tmp_path / "parts")[0].unfinished
 
 
+def test_an_unfinished_run_has_a_report_with_no_secret_in_it(tmp_path, clock):
+    result = run(tmp_path / "rows", minutes=8 / 60)
+    secrets = read_certificates(tmp_path / "rows")[0].unfinished.values()
+    assert result.unfinished and secrets
+    for source in result, tmp_path / "rows":
+        page = certmark.report([source], out=tmp_path / "page.html", overwrite=True).out
+        text = page.read_text("utf-8")
+        assert "were settled" in text and not any(each in text for each in secrets)
+
+
 def test_an_image_that_time_did_not_reach_counts_against_the_model(tmp_path, clock):
     result = run(tmp_path / "rows", minutes=0.5 / 60)
     assert (result.images, result.abstained, result.draws) == (30, 30, 0)

@@ -71,7 +71,7 @@ def printable(text: str) -> str:
 
 def all_printable(value: object) -> object:
     if isinstance(value, Mapping):
-        return {printable(name): all_printable(each) for name, each in value.items()}
+        return {all_printable(name): all_printable(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [*map(all_printable, value)]
     return printable(value) if isinstance(value, str) else value
