@@ -96,6 +96,15 @@ def test_the_int8_graph_lapses_when_the_weights_change(hardened, owner):
     assert any("other code or weights" in note for note in result.notes)
 
 
+def test_the_int8_graph_lapses_when_code_outside_the_class_changes(hardened, owner, monkeypatch):
+    model = certmark.load_model(owner.code, weights=hardened.out)
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *given: linear(*given).roll(1, 1))
+    result = certmark.certify(model, IMAGES, **QUICK)
+    assert result.classifier.precision == "float32" and result.clean_accuracy < 0.5
+    assert any("other code or weights" in note for note in result.notes)
+
+
 def test_int8_is_left_out_if_it_costs_a_point(hardened, data, monkeypatch):
     class Careless(Client):
         def query(self, images):
@@ -127,7 +136,9 @@ def test_a_run_goes_on_with_its_own_classifier_or_not_at_all(plain, monkeypatch,
     favour("OpenVINO", monkeypatch, tmp_path / "one")
     first = certmark.certify(plain, IMAGES, limit=4, **run)
     favour("ONNX", monkeypatch, tmp_path / "another")
+    assert certmark.certify(plain, IMAGES, noise=NOISE, **QUICK).classifier != first.classifier
     assert certmark.certify(plain, IMAGES, limit=8, **run).classifier == first.classifier
+    assert certmark.predict(plain, IMAGES, noise=NOISE, draws=99).classifier == first.classifier
     before = run["out"].read_bytes()
     with pytest.raises(InputError, match="another precision"):
         certmark.certify(plain, IMAGES, precision="int8", **run)

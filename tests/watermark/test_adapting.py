@@ -12,7 +12,7 @@ from servers import Reply, Server
 from torch.nn import functional
 
 import certmark
-from certmark import RunError
+from certmark import InputError, RunError
 from certmark.models.answers import Answers
 from certmark.watermark.adapting import does_badly
 from certmark.watermark.key_file import open_key
@@ -118,6 +118,26 @@ def test_probes_survive_a_server_that_scales_and_crops_and_one_that_stretches(
         result = certmark.verify(server.url(), KEY, labels_only=True, send_private=True)
     assert (result.server_crop, result.log10_p) == (crop, plain.log10_p)
     assert result.queries == server.received
+
+
+def test_padded_probes_in_a_ledger_are_asked_again_before_they_count(tmp_path):
+    arrays, replaced = open_key(KEY).arrays, False
+    probes, own = torch.tensor(arrays["images"] / 255).flatten(1), torch.tensor(arrays["own"])
+
+    def serve(images):
+        images = functional.interpolate(images, 15, mode="bilinear")[..., 2:14, 2:14]
+        labels = stolen(images).argmax(1)
+        if replaced:  # by a model that is as good on the controls, and follows no coin
+            distances, nearest = torch.cdist(images.flatten(1).double(), probes).min(1)
+            labels = torch.where(distances < 0.05, own[nearest], labels)
+        return torch.eye(4)[labels]
+
+    run = {"labels_only": True, "send_private": True, "ledger": tmp_path / "ledger"}
+    with Server(serve, PICTURES) as server:
+        assert certmark.verify(server.url(), KEY, stop_early=True, **run).server_crop
+        replaced = True
+        with pytest.raises(InputError, match="no longer answers"):
+            certmark.verify(server.url(), KEY, **run)
 
 
 def test_mistakes_show_even_if_each_class_has_one_control():

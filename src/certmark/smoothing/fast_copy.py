@@ -14,7 +14,7 @@ from certmark.models.conversion import source_of, to_onnx
 from certmark.models.quantisation import int8_model, quantised
 from certmark.models.storage import graphs_to_store
 from certmark.noise import Sampler
-from certmark.progress import progress
+from certmark.progress import log, progress
 from certmark.smoothing.forms import calibration_sample, procedural
 from certmark.smoothing.tuning import usual_choice
 
@@ -36,6 +36,7 @@ def graphs_for(
     try:
         if model.runtime.precision != "float32" or not _gains(model, shape):
             return None, None
+        log.info("Making an int8 graph")
         exported = to_onnx(model, shape)
         graph = quantised(exported, calibration_sample(trained_on, shape, sampler))
         small = int8_model(exported, graph)

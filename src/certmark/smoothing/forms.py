@@ -9,7 +9,7 @@ from certmark.data.images import Batch, Images, Shape
 from certmark.errors import InputError, RunError
 from certmark.lazy import torch
 from certmark.models.accuracy import accuracy
-from certmark.models.canaries import fixed_canaries
+from certmark.models.canaries import Expectation, fixed_canaries
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.conversion import own_graphs, to_onnx
@@ -26,13 +26,28 @@ def in_precision(model: Classifier, precision: str | None, noise: Noise) -> Clas
     """As far as it can be without asking it. `Form.of` does what takes a new graph."""
     on_cpu = not model.runtime.on_gpu
     wants_int8 = precision == "int8" or (precision is None and on_cpu)
-    if wants_int8 and str(noise) == model.noise and (graph := own_graphs(model).int8):
+    if wants_int8 and str(noise) == model.noise and (graph := _kept_int8(model)):
         return int8_model(model, graph)
     if precision in (None, model.runtime.precision):
         return model
     if _can_be_graph(model) and (precision == "int8" or (precision == "bfloat16" and on_cpu)):
         return model if on_cpu else model.on(torch.device("cpu"))
     return replace(model, runtime=model.runtime.in_precision(str(precision)))
+
+
+def _kept_int8(model: Classifier) -> bytes | None:
+    """A module's hash misses the helpers and globals of its code, so the module is also asked."""
+    graphs, module, shape = own_graphs(model), model.runtime.module, model.spec.input_shape
+    if graphs.int8 is None or module is None or shape is None:
+        return graphs.int8
+    from certmark.models.fingerprints import foreign_code
+
+    if not foreign_code(module):
+        return graphs.int8
+    images, client = fixed_canaries(shape), Client(model)
+    answers, runtime = client.fresh(images), OnnxRuntime(graphs.float32 or graphs.int8)
+    kept = Client(replace(client.model, runtime=runtime)).fresh(images)
+    return graphs.int8 if Expectation(answers, runtime.tolerance).met_by(kept) else None
 
 
 def _can_be_graph(model: Classifier) -> bool:
@@ -57,7 +72,7 @@ class Form:
         """A client of the model as it will vote. A local model is asked here outside any budget."""
         model, precision = client.model, self.precision or client.runtime.precision
         module, kept = model.runtime.module, model.card and model.card.graphs
-        if kept and kept.int8 and module is not None and not own_graphs(model).int8:
+        if kept and kept.int8 and module is not None and not _kept_int8(model):
             notes.append("the file's int8 graph is of other code or weights, so it did not run")
         exports = _can_be_graph(model) and not model.runtime.on_gpu
         stays = client.pays or (self.earlier and self.earlier.runtime.startswith("PyTorch"))

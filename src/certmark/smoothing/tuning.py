@@ -50,14 +50,15 @@ def settled_choice(
 ) -> Choice:
     """The one `named`, or else the one that this graph has always had on this kind of processor.
 
-    It is kept in the cache, so that every job runs the classifier that was certified.
+    It is kept in the cache, so that every job runs the classifier that was last certified.
     """
     name = digest(model.runtime.sha256 or "", str(shape), precision, instruction_set())[:16].hex()
     path = cache_folder() / "graphs" / f"{name}.runtime.json"
     with suppress(CertmarkError), locked(path, wait=True):
         with suppress(OSError, ValueError):
-            if (kept := Choice.model_validate_json(path.read_bytes())).runtime in RUNTIMES:
-                return named or kept
+            kept = Choice.model_validate_json(path.read_bytes())
+            if kept.runtime in RUNTIMES and named in (None, kept):
+                return kept
         if times:
             choice = named or _fastest(model, shape, precision)
             write_atomically(path, choice.model_dump_json().encode())

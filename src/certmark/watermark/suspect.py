@@ -94,7 +94,7 @@ class Suspect:
         mixed = np.concatenate([pixels, *self._next_decoys(len(pixels))])
         order = random.permutation(len(mixed))
         # Not sooner, so that a test which is refused costs nothing.
-        self.client.check_ledger(b for each in self.telling for b in self.fitted(each).blocks())
+        self._check_ledger()
         answers = self.client.answers(self.fitted(mixed[order]))
         self._answers.append(answers[order.argsort()[: len(pixels)]])
         self.refused += int((self._answers[-1].labels == REFUSED).sum())
@@ -149,9 +149,13 @@ class Suspect:
         client.meter.reserve = 0
         if self.convention or self.server_crop:
             client.unchecked = unchecked  # only now can the telling probes be found in a ledger
+            self._check_ledger()
             self._answers[-1] = client.answers(self.fitted(controls))
             self.refused = int((Answers.join(self._answers).labels == REFUSED).sum())
         client.reused = reused  # the search meets its own images again, which is no news
+
+    def _check_ledger(self) -> None:
+        self.client.check_ledger(b for each in self.telling for b in self.fitted(each).blocks())
 
     def agreement(self, pixels: Levels, labels: Indices) -> NDArray[np.bool_]:
         """For each probe that it answers, whether it gives the label."""

@@ -30,7 +30,6 @@ _INPUT_TYPES = {
 _CHANNELS = 1, 3
 _SHAPE_ERRORS = runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException
 _QUANTISED = "Quantize", "QLinear", "Integer", "NBits", "Bnb4"
-_DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _NARROW_TYPES = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
 
 onnxruntime.disable_telemetry_events()  # in case it was loaded before certmark could say so
@@ -93,7 +92,7 @@ class OnnxRuntime(Runtime):
 
     @property
     def mixes_images(self) -> bool:
-        return bool(self._operators & _DYNAMIC_QUANTISATION)
+        return any(each.startswith("DynamicQuantize") for each in self._operators)
 
     def in_batches(self, size: int) -> "OnnxRuntime":
         twin = copy.copy(self)
