@@ -61,8 +61,8 @@ def test_a_model_that_normalises_twice_is_neither_marked_nor_hardened(
 
 def test_the_other_jobs_name_preprocessing_as_the_likely_cause(normalised_twice, data, marked):
     smoothing = {"noise": NOISE, "draws": 100, "limit": 60, "seed": 0}
+    assert "--mean 0 --std 1 raises" in certmark.inspect(normalised_twice, data).notes[0]
     for result in (
-        certmark.inspect(normalised_twice, data),
         certmark.certify(normalised_twice, data, **smoothing),
         certmark.predict(normalised_twice, data, **smoothing),
     ):

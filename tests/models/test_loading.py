@@ -100,7 +100,7 @@ def test_multi_label_models_are_refused(owner, data):
 
 def test_the_wrong_pixel_scale_is_named_as_a_likely_cause(owner, data):
     assert certmark.inspect(owner.module, data).notes == ()
-    assert "--pixel-scale" in certmark.inspect(load_model(owner.module, std=[255]), data).notes[0]
+    assert "--std 1 raises" in certmark.inspect(load_model(owner.module, std=[255]), data).notes[0]
 
 
 class Touches:

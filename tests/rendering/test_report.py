@@ -18,6 +18,7 @@ from servers import Server
 
 import certmark
 from certmark.attacks.table import ATTACKS
+from certmark.randomness import new_secret
 from certmark.rendering.saving import as_saved
 from certmark.watermark.key_file import open_key
 
@@ -113,17 +114,14 @@ def test_a_result_opens_as_a_shell_on_windows_saves_it(encoding):
 def test_certify_writes_a_report_with_samples_and_no_secret(cli, own_file, data):
     words = "certify", own_file, "--data", data, "--out", "rows.jsonl", *QUICK, "--seed", 918273645
     ran = cli(*words, "--report", "r.html", "--json")
-    shown, secret = (
-        Page(Path("r.html")),
-        json.loads(Path("rows.jsonl").read_text().split("\n")[0])["secret"],
-    )
+    shown, secret = Page(Path("r.html")), new_secret("noise", 918273645).hex()
     assert len(shown.pictures("png")) == 8 and ran.json["provenance"]["command"] in shown.text
     assert ran.json["provenance"]["files"][str(data)] in shown.text
     assert cli("report", "rows.jsonl", "--out", "rows.html", "--csv", "rows.csv").status == 0
     for text in (
         ran.out,
         shown.source,
-        *(Path(f"rows.{end}").read_text() for end in ("html", "csv")),
+        *(Path(f"rows.{end}").read_text() for end in ("html", "csv", "jsonl")),
     ):
         assert secret not in text and "918273645" not in text
 

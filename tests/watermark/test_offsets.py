@@ -96,7 +96,7 @@ def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
         amplitudes.append(given[-1].amplitude)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("certmark.watermark.schemes.unlearning.embed", stop)
+    monkeypatch.setattr("certmark.watermark.embed.embed", stop)
     for loss in 0.002, 0.02:
         with pytest.raises(KeyboardInterrupt):
             certmark.mark(original, DATA, key=marked.key, max_loss=loss)

@@ -135,5 +135,5 @@ def in_unit_range(values: NDArray[Any]) -> bool:
 
 def are_classes(table: NDArray[Any]) -> bool:
     """Whether each row could list different classes by number."""
-    whole = table.min() >= 0 and table.max() < MOST_CLASSES and (table % 1 == 0).all()
+    whole = table.min() >= 0 and float(table.max()) < MOST_CLASSES and (table % 1 == 0).all()
     return bool(whole and (np.diff(np.sort(table.astype(np.int64))) > 0).all())

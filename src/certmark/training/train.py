@@ -1,7 +1,7 @@
 """`train`: a classifier from labelled images."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +62,8 @@ def train(settings: TrainSettings) -> TrainResult:
     images = (division := labelled(divide(source, settings.split), "train")).train
     classes = max(len(images.class_names or ()), int(images.required_labels("train").max()) + 1)
     model = new_classifier(arch, images, classes, trainer.secret("weights"), trainer.device)
+    if len(images.class_names or ()) == classes:  # a new model takes the data's numbering
+        model = replace(model, spec=model.spec.updated({"class_names": images.class_names}))
     return train_and_save(model, arch, division, chosen, trainer)
 
 

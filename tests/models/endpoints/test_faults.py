@@ -22,6 +22,7 @@ from certmark.models.client import Client
 from certmark.models.endpoints import dispatch
 from certmark.models.ledger import WITNESSES
 from certmark.models.runtimes.denoised import DenoisedRuntime
+from certmark.smoothing.certificates import read_certificates
 
 IMAGES = floats(task(100)[0]).numpy()
 CERTIFY = {"noise": "gaussian:0.25", "draws": 300, "limit": 6, "seed": 0}
@@ -174,7 +175,8 @@ def test_a_changed_or_batch_dependent_model_stops_certify(owner, data, tmp_path)
     with Server(lambda x: owner.module(x).roll(int(server.received > 300), 1)) as server:
         with pytest.raises(RunError, match="changed during the run"):
             certmark.certify(server.url(), data, **options)
-        assert len(options["out"].read_text().splitlines()) == 1
+        rows = read_certificates(options["out"])[1]
+        assert {(row.prediction, row.radius, row.draws) for row in rows} == {(None, 0, 0)}
         assert answers_in(tmp_path / "rows.jsonl.votes") == {}
         server.model = lambda x: owner.module(x - x.mean(0) / 2)
         with pytest.raises(RunError, match="nothing can be proved"):
