@@ -118,6 +118,19 @@ def test_short_runs_add_up_to_the_whole_run(tmp_path, clock, options):
     assert not read_certificates(tmp_path / "parts")[0].unfinished
 
 
+def test_an_unfinished_run_of_a_model_that_needs_its_noise_is_not_called_guessing(clock):
+    def needs_noise(images):
+        flat = images.flatten(1)
+        return (flat.mean(1) > 0.5).long() * (flat.std(1) > 0.01)
+
+    labels = np.arange(30) % 2
+    images = np.repeat(255 * labels, 64).astype("u1").reshape(30, 8, 8)
+    options = RUN | {"radii": [0.1, 0.7], "minutes": 8 / 60}
+    result = certmark.certify(needs_noise, (images, labels), **options)
+    assert result.unfinished > 25 and result.certified_accuracy[0].accuracy > 0.9
+    assert result.clean_accuracy == 0.5 and "near chance" not in str(result.notes)
+
+
 def test_an_unfinished_run_has_a_report_with_no_secret_in_it(tmp_path, clock):
     result = run(tmp_path / "rows", minutes=8 / 60)
     secrets = read_certificates(tmp_path / "rows")[0].unfinished.values()

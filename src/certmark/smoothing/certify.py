@@ -140,8 +140,11 @@ def certify(settings: CertifySettings) -> CertifyResult:
 
     shown = asked or telling_radii(sampler.noise, norm, images.dimension)
     predictions = [row.prediction for row in rows]
-    # An image that time cut short says nothing about how well the model bears the noise.
-    seen = [row.prediction if row.finished else its for row, its in zip(rows, clean, strict=True)]
+    # An abstention that time forced says nothing about how well the model bears the noise.
+    seen = [
+        its if row.prediction is None and not row.finished else row.prediction
+        for row, its in zip(rows, clean, strict=True)
+    ]
     return CertifyResult(
         certified_accuracy=tuple(at_radius(rows, r) for r in shown),
         images=len(rows),
