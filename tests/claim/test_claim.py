@@ -488,3 +488,23 @@ def test_identities_are_private_and_files_of_the_wrong_kind_are_named(court, hon
     newer.write_text(json.dumps(json.loads(newer.read_text()) | {"version": 2}))
     with pytest.raises(InputError, match="newer certmark"):
         Claim.read(newer)
+
+
+def test_an_onnx_file_can_be_claimed_and_disputed_by_its_weights(court, owner, victim, tmp_path):
+    def exported(module, name):
+        return certmark.export(
+            certmark.load_model(module, input_shape=(1, 12, 12)), out=tmp_path / name
+        ).out
+
+    original = exported(owner.module, "original.onnx")
+    ours = register(court, original, None, "graph", recipients=1)
+    copy = certmark.mark(original, key=ours.key, out=tmp_path / "copy.onnx", recipient="Acme").out
+    found = judged(court, ours, copy)
+    assert found.upheld and found.verdict.recipients == ("Acme",)
+    tries = 2 * 10**6 * 2  # two sources, the usual registrations, and two slots
+    assert found.verdict.log10_p == pytest.approx(-1024 * np.log10(2) + np.log10(tries), abs=0.01)
+    assert not judged(court, ours, victim).upheld and not judged(court, ours, original).upheld
+
+    theirs = register(court, copy, None, "regraph", signer="thief")
+    parties = (claim.Party(each.claim, each.key, each.state.original) for each in (theirs, ours))
+    assert claim.dispute(*parties, **court.trust).favours == "second"

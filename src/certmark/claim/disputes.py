@@ -67,9 +67,8 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
     favours: Literal["first", "second"] | None
     results = []
     for side, other in sides, sides[::-1]:
-        suspect = open_suspect(
-            Querying(other.original, device=device), side.claim.terms.labels_only
-        )
+        asking, labels_only = Querying(other.original, device=device), side.claim.terms.labels_only
+        suspect = open_suspect(asking, labels_only, key=side.chain.key, queries_only=labels_only)
         verdict = None if broken else committed_test(side.claim, side.chain, suspect, alpha / 2)
         result = conclude(side.claim, side.chain, verdict)
         untested = broken and side.chain.key is not None

@@ -13,7 +13,7 @@ from certmark.settings import job
 from certmark.settings.claims import JudgeSettings
 from certmark.watermark.evidence import count_statistics
 from certmark.watermark.key_file import open_key
-from certmark.watermark.parts import Parts
+from certmark.watermark.parts import Parts, has_probes
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
@@ -64,7 +64,9 @@ def judge(settings: JudgeSettings) -> JudgeResult:
         return conclude(held, chain, None)
     if lack := lack_of_coins(held, chain, alpha):
         raise InputError(f"no suspect could be accused: {lack}")
-    suspect = open_suspect(settings, held.terms.labels_only, adapts=True)
+    labels_only = held.terms.labels_only
+    suspect = open_suspect(settings, labels_only, key=chain.key, queries_only=labels_only)
+    suspect.adapts = True
     probes = add_decoys(suspect, settings, chain.key, "judge")
     with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
         return conclude(held, chain, committed_test(held, chain, suspect, alpha, probes))
@@ -73,6 +75,8 @@ def judge(settings: JudgeSettings) -> JudgeResult:
 def lack_of_coins(claim: Claim, chain: Chain, alpha: float) -> str | None:
     """With too few, the probes would be shown for nothing, and a copy be called no evidence."""
     assert chain.key is not None
+    if not has_probes(chain.key.arrays):  # the weights have coins enough for any α
+        return None
     single, broad, _ = Parts.of(chain.key.arrays).coins
     coins, fewest = single + broad, _fewest_coins(claim, chain, alpha, tests=1, broad=broad > 0)
     if coins >= fewest:
@@ -92,7 +96,7 @@ def committed_test(
     key, method = chain.key, Unlearning()
     assert key is not None
     fewest = partial(_fewest_coins, claim, chain, alpha, broad=False)
-    kept = Parts.of(key.arrays).reserve
+    kept = Parts.of(key.arrays).reserve if has_probes(key.arrays) else None
     reserved = kept.coins + len(kept.controls) if kept and kept.coins >= fewest(2) else 0
     others = None if probes is None else probes - reserved
     plans = [Plan(reserve=True)] * bool(reserved)
@@ -109,7 +113,7 @@ def conclude(claim: Claim, chain: Chain, verdict: VerifyResult | None) -> JudgeR
     elif verdict.match:
         reason = "the suspect depends on coins that the owner could not choose"
     else:
-        reason = "the suspect's answers are no evidence of the claim's coins"
+        reason = "the suspect shows no evidence of the claim's coins"
     return JudgeResult(
         upheld=verdict is not None and verdict.match,
         reason=reason,

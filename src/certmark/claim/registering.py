@@ -31,7 +31,7 @@ from certmark.settings.watermark import USUAL_ALPHA, MarkSettings, NewKey
 from certmark.urls import is_url
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
-from certmark.watermark.parts import Parts
+from certmark.watermark.parts import Parts, has_probes
 from certmark.watermark.recipients import slot_record
 from certmark.watermark.schemes.unlearning import Unlearning
 
@@ -62,7 +62,7 @@ def commit(settings: CommitSettings) -> Registered:
     `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
     """
     from certmark.training.trainer import Trainer
-    from certmark.watermark.preparing import prepare, weights_sha256
+    from certmark.watermark.preparing import prepare, trains, untrained_arrays, weights_sha256
 
     judge, beacon, slots = settings.judge, settings.beacon, 1 + settings.recipients
     if (judge is None) == (beacon is None):
@@ -79,15 +79,17 @@ def commit(settings: CommitSettings) -> Registered:
     original = as_classifier(settings.model, settings.device)
     model_sha256 = weights_sha256(original, "mark")
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
-    marking, _ = prepare(
-        MarkSettings(**shared),
-        original,
-        original.open_data(settings.data),
-        Trainer(original.runtime.device),
-    )
-    made = Key(Unlearning.name, Unlearning().select(marking), model_sha256, new_secret("key", None))
+    marking, shape = MarkSettings(**shared), original.spec.input_shape
+    if trains(marking, original):
+        prepared, _ = prepare(marking, original, Trainer(original.runtime.device))
+        arrays, shape = Unlearning().select(prepared), prepared.images.shape
+    elif settings.labels_only:
+        raise InputError("--labels-only needs a mark that is trained: a PyTorch model, and --data")
+    else:
+        arrays = untrained_arrays(original, marking)
+    made = Key(Unlearning.name, arrays, model_sha256, new_secret("key", None))
     needed = _needed_evidence(made, slots, by_beacon=chain is not None)
-    graph = _code_free(original, marking.images.shape)
+    graph = _code_free(original, shape)
     due = datetime.now(UTC) + timedelta(minutes=settings.wait)
     statement = Statement(
         owner=public_hex(signer),
@@ -124,15 +126,19 @@ def _needed_evidence(key: Key, slots: int, *, by_beacon: bool) -> float:
     """From the test of all probes but the reserve, even if it gets only half of the usual α."""
     needed = needed_log10_p(USUAL_ALPHA, slots, usual_registrations(by_beacon=by_beacon), tests=2)
     fewest = fewest_coins(needed) + _SPARE_COINS
-    if Parts.of(key.arrays).single.coins < fewest:
+    if has_probes(key.arrays) and Parts.of(key.arrays).single.coins < fewest:
         raise InputError(f"a judge could not uphold so small a mark; give --coins {fewest} or more")
     return needed
 
 
-def _code_free(model: Classifier, shape: Shape) -> Runtime | None:
+def _code_free(model: Classifier, shape: Shape | None) -> Runtime | None:
     """For a dispute, in which no party's code may run. None: the model's own file will serve."""
     if model.card and model.card.architecture:
         return None
+    if model.runtime.graph is not None:
+        return model.runtime
+    if shape is None:
+        raise InputError("the model does not say its input shape; give --input-shape or --data")
     try:
         return to_onnx(model, shape).runtime
     except RunError as error:

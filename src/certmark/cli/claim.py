@@ -77,7 +77,11 @@ for _name, _step in {
     "nonce": command(claims.NonceSettings, call="claim.nonce")(_nonce),
     "complete": command(claims.CompleteSettings, call="claim.complete")(_next_step),
     "judge": command(
-        claims.JudgeSettings, call="claim.judge", report=True, succeeded=lambda r: r.upheld
+        claims.JudgeSettings,
+        call="claim.judge",
+        report=True,
+        succeeded=lambda r: r.upheld,
+        opens_model=True,
     )(_judgement),
     "dispute": command(
         claims.DisputeSettings, call=_dispute, report=True, succeeded=lambda r: r.favours

@@ -46,12 +46,14 @@ def command(
     succeeded: Callable[[Any], object] | None = None,
     ending: Callable[[Any], str] | None = None,
     announces: str | None = None,
+    opens_model: bool = False,
 ) -> Callable[[Describe[Result]], Callable[..., None]]:
     """Turns the function that describes a job's result into the job's command.
 
     The command calls the function of the same name in `certmark`, or else `call`, with the options
     that were given. `report` adds --report. The exit status is 1 unless the result `succeeded`.
     A job that goes on running `announces` its result early, through the argument of that name.
+    One that `opens_model` is given MODEL as it was typed, unless there are options about it.
     """
     own = settings.described()
     groups = {"job": own, "page": _Page.described() * report, "printing": _Printing.described()}
@@ -93,7 +95,7 @@ def command(
                         team.from_leader(lambda: reporting.take_page(held))
                     elif not estimating:
                         reporting.take_page(held)
-                    if "model" in given:
+                    if "model" in given and (given["model"] or given["url"] or not opens_model):
                         fields["model"] = _open_model(fields["model"], given["model"], given["url"])
                     if "key" in fields and any(each.name == "passphrase" for each in own):
                         encrypt = fields.pop("encrypt", False) and not estimating

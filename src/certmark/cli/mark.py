@@ -19,8 +19,14 @@ def mark(result: "MarkResult") -> Iterator[str]:
         yield f"Wrote {result.out}. Its {result.score_name} is {scores}."
     else:
         yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
-    yield f"Accuracy {before:.2%} before and {after:.2%} after, on {result.images:,} images."
-    yield f"Tuned on {result.tuned_on}; reported on {result.reported_on}."
+    if result.tuned_on and result.weights_log10_p is not None:
+        yield f"Its weights have coins too: p ≤ {p_value_text(result.weights_log10_p)}."
+    if before is not None:
+        yield f"Accuracy {before:.2%} before and {after:.2%} after, on {result.images:,} images."
+    if result.agreement is not None:
+        yield f"It keeps {result.agreement:.2%} of its answers, on {result.images:,} images."
+    if result.tuned_on:
+        yield f"Tuned on {result.tuned_on}; reported on {result.reported_on}."
     if result.recipient is not None:
         yield f"This copy is for {result.recipient}, in slot {result.slot} of the key."
     verb = ("Updated" if result.recipient else "Reused") if result.reused_key else "Wrote"

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from certmark.watermark.verify import VerifyResult
 
 
-@command(VerifySettings, report=True, succeeded=lambda result: result.match)
+@command(VerifySettings, report=True, succeeded=lambda result: result.match, opens_model=True)
 def verify(result: "VerifyResult") -> Iterator[str]:
     return describe_verdict(result)
 
@@ -25,6 +25,9 @@ def describe_verdict(result: "VerifyResult") -> Iterator[str]:
         return
     verdict = "Match" if result.match else "No evidence"
     yield f"{verdict}: p ≤ {p_value_text(result.log10_p)}, against α = {result.alpha:g}."
+    if any(each.kind == "weights" for each in result.evidence):
+        for each in result.evidence:
+            yield f"From its {each.kind}: p ≤ {p_value_text(each.log10_p)}."
     yield score
     if not result.match:
         yield "That does not prove the suspect innocent: a mark can be worn away."

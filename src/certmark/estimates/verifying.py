@@ -12,6 +12,8 @@ from certmark.settings.claims import JudgeSettings
 from certmark.settings.watermark import VerifySettings
 from certmark.watermark.key_file import open_key
 from certmark.watermark.schemes import scheme_of_key
+from certmark.watermark.tracing import trace_weights
+from certmark.watermark.verify import open_suspect
 
 Test = TypeVar("Test", VerifySettings, JudgeSettings)
 
@@ -22,7 +24,7 @@ def verify(settings: VerifySettings, rehearsal: Rehearsal) -> None:
         as_classifier(settings.model, settings.device)
         return
     classes = len(settings.mapping or ())
-    _test(replace(settings, key=key), certmark.verify, classes, rehearsal)
+    _test(replace(settings, key=key), certmark.verify, classes, rehearsal, settings.asks_only)
     if settings.stop_early:
         rehearsal.note("this is the most that the test sends; a match may end it sooner")
 
@@ -31,9 +33,23 @@ def judge(settings: JudgeSettings, rehearsal: Rehearsal) -> None:
     _test(settings, certmark.claim.judge, 0, rehearsal)
 
 
-def _test(settings: Test, test: Callable[..., Any], classes: int, rehearsal: Rehearsal) -> None:
+def _test(
+    settings: Test,
+    test: Callable[..., Any],
+    classes: int,
+    rehearsal: Rehearsal,
+    asks_only: bool = False,
+) -> None:
     """The whole test, of a stand-in. It shows how many probes and decoys are sent."""
-    model = as_classifier(settings.model, settings.device)
+    key, asking = open_key(settings.key, settings.passphrase), replace(settings, send_private=True)
+    suspect = open_suspect(asking, False, key=key, queries_only=asks_only)
+    if suspect.reads_weights:
+        trace_weights(replace(key, registration=None), suspect.model, [0])
+    if not suspect.can_be_asked(key.arrays):
+        return
+    model = (
+        suspect.model if suspect.reads_weights else as_classifier(settings.model, settings.device)
+    )
     stand_in = StandIn(classes or model.classes or USUAL_CLASSES)
     result = test(
         **vars(replace(settings, model=stand_in.like(model), ledger=None, estimate=False))

@@ -18,11 +18,12 @@ from certmark.settings.claims import CommitSettings
 from certmark.settings.watermark import MarkSettings, NewKey
 from certmark.training.train import labelled
 from certmark.watermark import expectation, offsets
+from certmark.watermark.copies import UntrainedCopy
 from certmark.watermark.embed import Effort, embed
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
 from certmark.watermark.parts import Parts
-from certmark.watermark.preparing import weights_sha256
+from certmark.watermark.preparing import trains, weights_sha256
 from certmark.watermark.probes import coins_for, reserve_for, room_left
 from certmark.watermark.scheme import Job
 from certmark.watermark.schemes import choose_scheme
@@ -33,6 +34,8 @@ _TAUGHT = 1500  # images for the small copies, whose time is in proportion
 
 
 def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
+    if _without_training(settings, rehearsal):
+        return
     method, job = choose_scheme(settings.scheme), _prepare(settings, rehearsal)
     images, model = job.images, job.model
     key = Key(method.name, {}, weights_sha256(model, "mark"), bytes(32))
@@ -65,6 +68,8 @@ def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
 
 def commit(settings: CommitSettings, rehearsal: Rehearsal) -> None:
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
+    if _without_training(MarkSettings(**shared), rehearsal):
+        return
     job = _prepare(MarkSettings(**shared), rehearsal)
     _select(job, rehearsal)
     rehearsal.passes(job.model, job.images.shape, len(job.images))
@@ -75,9 +80,19 @@ def commit(settings: CommitSettings, rehearsal: Rehearsal) -> None:
             _code_free(job.model, job.images.shape)
 
 
+def _without_training(settings: MarkSettings, rehearsal: Rehearsal) -> bool:
+    model = as_classifier(settings.model, settings.device)
+    sha256 = weights_sha256(model, "mark")
+    if trains(settings, model):
+        return False
+    copy = UntrainedCopy(settings, model, sha256)  # it takes seconds, so all but the files is real
+    copy.check(copy.embed(key := Key(Unlearning.name, copy.select(), sha256, bytes(32))), key)
+    return True
+
+
 def _prepare(settings: MarkSettings, rehearsal: Rehearsal) -> Job:
     model = as_classifier(settings.model, settings.device)
-    weights_sha256(model, "mark")
+    assert settings.data is not None
     source = rehearsal.splits(model.open_data(settings.data))
     division = labelled(divide(source, settings.split), "mark")
     images, held_out = division.train, division.held_out

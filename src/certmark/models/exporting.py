@@ -66,14 +66,19 @@ def export(settings: ExportSettings) -> ExportResult:
         )
         if sampler is None:
             notes.append("it was calibrated on clean images; to certify it, export it with --noise")
+    write_atomically(path, content := as_onnx_file(model, shape))
+    sha256 = hashlib.sha256(content).hexdigest()
+    return ExportResult(path, sha256, model.runtime.precision, agreement, tuple(notes))
+
+
+def as_onnx_file(model: Classifier, shape: Shape) -> bytes:
+    """For a model that is settled, and has a graph."""
     graph = onnx.load_model_from_string(model.runtime.graph or b"")
     metadata = {each.key: each.value for each in graph.metadata_props if each.key != CARD_ENTRY}
     if card := _card(model, shape):
         metadata[ONNX_CARD_ENTRY] = card.model_dump_json()
     onnx.helper.set_model_props(graph, metadata)
-    write_atomically(path, content := graph.SerializeToString())
-    sha256 = hashlib.sha256(content).hexdigest()
-    return ExportResult(path, sha256, model.runtime.precision, agreement, tuple(notes))
+    return bytes(graph.SerializeToString())
 
 
 def _card(model: Classifier, shape: Shape) -> Card | None:

@@ -42,9 +42,16 @@ class Spread(BaseModel):
         return self
 
 
+class Evidence(BaseModel):
+    kind: Literal["weights", "answers"]
+    log10_p: Log10P
+
+
 class Verification(Saved):
     match: bool
     log10_p: Log10P | None
+    evidence: tuple[Evidence, ...] = ()
+    """Empty in older results, which rest on answers."""
     alpha: Alpha
     queries: Count
     scheme: str

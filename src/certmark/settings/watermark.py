@@ -10,8 +10,8 @@ from certmark.settings import Long, Option, Output, Settings
 from certmark.settings.common import (
     Alpha,
     Cap,
-    Data,
     KeyPath,
+    MaybeData,
     Model,
     Overwrite,
     OwnScheme,
@@ -41,7 +41,7 @@ class NewKey(Speed, Long):
     """What decides a key's probes, for `mark` and for a claim alike."""
 
     model: Model
-    data: Data
+    data: MaybeData = None
     _: KW_ONLY
     key: KeyPath
     val_data: Annotated["DataLike | None", Option("DATA", "Labelled images to tune on.")] = None
@@ -57,7 +57,7 @@ class NewKey(Speed, Long):
 
 
 class MarkSettings(NewKey):
-    """Hide a keyed watermark in a PyTorch model."""
+    """Hide a keyed watermark in a PyTorch or ONNX model."""
 
     shared = True
     _: KW_ONLY
@@ -65,7 +65,7 @@ class MarkSettings(NewKey):
         PathLike | None,
         Option(
             "FILE",
-            "The marked weights: .safetensors or .pt.",
+            "The marked model: .safetensors, .pt or .onnx.",
             writes=Output(folder=True),
             required=True,
         ),
@@ -101,7 +101,10 @@ class MarkSettings(NewKey):
         ),
     ] = 1.0
     steps: Annotated[
-        int | None, Option("N", "Training steps. Default: by the coins.", at_least(1))
+        int | None,
+        Option(
+            "N", "Training steps; 0 marks only the weights. Default: by the coins.", at_least(0)
+        ),
     ] = None
     rate: Rate = None
     seed: Seed = None
@@ -146,6 +149,9 @@ class VerifySettings(Querying):
     key: AnyKey
     _: KW_ONLY
     labels_only: LabelsOnly = False
+    queries_only: Annotated[
+        bool, Option("", "Do not read the suspect's weights. --labels-only implies it.")
+    ] = False
     stop_early: Annotated[bool, Option("", "Show only as many probes as a match needs.")] = False
     reserve: Annotated[bool, Option("", "Use only the probes that were kept back.")] = False
     mapping: Annotated[
@@ -153,6 +159,10 @@ class VerifySettings(Querying):
         Option("2,0,-,1", "Your class for each of the suspect's. Default: found.", parse=_classes),
     ] = None
     scheme: OwnScheme = None
+
+    @property
+    def asks_only(self) -> bool:
+        return self.queries_only or self.labels_only or self.reserve
 
 
 class KeySettings(Settings):

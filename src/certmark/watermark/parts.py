@@ -85,6 +85,12 @@ class Parts:
 
     @classmethod
     def of(cls, arrays: Arrays) -> Self:
+        if not has_probes(arrays):
+            raise InputError(
+                "the key was made without training, so it has no probes, and its mark shows only "
+                "in a suspect's file; for a mark that queries show, train one with a new key"
+            )
+
         def part(kind: type[Part], prefix: str) -> Part:
             return kind(**{each.name: arrays[prefix + each.name] for each in fields(kind)})
 
@@ -95,6 +101,15 @@ class Parts:
             tuple(json.loads(arrays["class_names"].tobytes())) if "class_names" in arrays else (),
             framing_of(arrays),
         )
+
+
+def has_probes(arrays: Arrays) -> bool:
+    return "images" in arrays
+
+
+def has_weight_coins(arrays: Arrays) -> bool:
+    """`WeightCoins` reads that part."""
+    return "weights_seed" in arrays
 
 
 def framing_of(arrays: Arrays) -> Framing | None:

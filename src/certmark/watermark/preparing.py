@@ -6,16 +6,18 @@ import numpy as np
 
 from certmark.data.holdout import divide, every_nth
 from certmark.data.images import Images
-from certmark.data.loading import DataSource
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.fingerprints import tensors_sha256
+from certmark.randomness import new_secret
 from certmark.settings.watermark import MarkSettings
 from certmark.training.train import labelled
-from certmark.training.trainable import require_module
+from certmark.training.trainable import has_weights, require_module
 from certmark.training.trainer import Trainer
-from certmark.watermark.scheme import Job
+from certmark.watermark.in_weights import weight_arrays
+from certmark.watermark.scheme import Arrays, Job
+from certmark.watermark.weight_coins import FEWEST_WEIGHTS
 
 _FEWEST_HELD_OUT = 50
 
@@ -32,12 +34,41 @@ class HeldOut:
 
 
 def weights_sha256(model: Classifier, job: str) -> str:
-    return tensors_sha256(require_module(model, job).state_dict())
+    if model.runtime.graph is not None:
+        return model.runtime.sha256 or ""
+    if not has_weights(model):
+        raise InputError(
+            f"{job} needs the weights of a PyTorch model or an ONNX file, and this model can only "
+            "be queried"
+        )
+    return tensors_sha256(model.module.state_dict())
 
 
-def prepare(
-    settings: MarkSettings, model: Classifier, source: DataSource, trainer: Trainer
-) -> tuple[Job, HeldOut]:
+def trains(settings: MarkSettings, model: Classifier) -> bool:
+    """If not, the coins go only into the weights."""
+    default = settings.scheme == "unlearning"
+    asked = settings.steps or settings.coins or settings.reserve or settings.rate or not default
+    if settings.steps == 0 and asked:
+        raise InputError("--steps 0 goes with none of --scheme, --coins, --reserve and --rate")
+    if asked:
+        require_module(model, "training a mark")
+        if settings.data is None:
+            raise InputError("training a mark needs labelled images; give --data")
+    return settings.steps != 0 and settings.data is not None and has_weights(model)
+
+
+def untrained_arrays(model: Classifier, settings: MarkSettings) -> Arrays:
+    if arrays := weight_arrays(model, new_secret("choices", settings.seed)):
+        return arrays
+    raise InputError(
+        f"a mark without training needs {FEWEST_WEIGHTS:,} weights in floating point, and the "
+        "model has fewer; if it is quantised, mark the model that it was made from"
+    )
+
+
+def prepare(settings: MarkSettings, model: Classifier, trainer: Trainer) -> tuple[Job, HeldOut]:
+    assert settings.data is not None
+    source = model.open_data(settings.data)
     division = labelled(divide(source, settings.split), "mark")
     report, reported_on, tuned_on = division.held_out, division.description, None
     if len(report) < _FEWEST_HELD_OUT:

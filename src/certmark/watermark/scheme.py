@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from certmark.training.trainable import Trainable
     from certmark.training.trainer import Trainer
 
-Weights = NDArray[np.int64]
+Weights = NDArray[Any]
 
 USUAL_RATE = 0.01
 USUAL_LOSS = 0.01

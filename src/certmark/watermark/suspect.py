@@ -19,6 +19,8 @@ from certmark.models.spec import Spec
 from certmark.randomness import derive_seed
 from certmark.watermark import adapting
 from certmark.watermark.alignment import ClassMap, translate
+from certmark.watermark.key import Arrays
+from certmark.watermark.parts import has_probes
 
 Levels = NDArray[np.uint8]
 
@@ -58,6 +60,7 @@ class Suspect:
     decoys_sent: int = 0
     refused: int = 0
     """Probes that it would not answer."""
+    reads_weights: bool = False
     adapts: bool = False
     """Whether to find out from the controls how it takes its images."""
     planned: int = 0
@@ -87,6 +90,10 @@ class Suspect:
         """Of its classes in order, if it answers by name."""
         decoder = self.client.decoder
         return sorted(decoder.names or ()) if decoder.learnt and self.mapping is None else []
+
+    def can_be_asked(self, arrays: Arrays) -> bool:
+        """If not, its weights are all that there is to test."""
+        return not self.reads_weights or (has_probes(arrays) and not self.model.runtime.obstacle)
 
     def ask(self, pixels: Levels) -> Answers:
         """They are sent in an order that depends on them alone. A label may be REFUSED."""

@@ -1,17 +1,30 @@
 """Holding a scheme's findings against the coins of every copy. Only here do the two meet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from certmark.models.classifier import Classifier
 from certmark.stats.signs import Spread, spread
 from certmark.watermark.evidence import log10_p, strongest
 from certmark.watermark.key import Key, toss
 from certmark.watermark.scheme import Finding, Plan, Scheme
 from certmark.watermark.suspect import Suspect
+
+Kind = Literal["weights", "answers"]
+
+WEIGHTS_SCORE_NAME = "share of the weights' coins followed"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    kind: Kind
+    log10_p: float
+    """It allows for the other kind too, so it can be held against α as it is."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +58,26 @@ def trace(
     tries: int = 1,
 ) -> Trace:
     """α is shared among plans, their looks, the slots, and the `tries` that the owner had."""
-    origin, cost = key.origin, math.log10(len(plans) * len(slots) * tries)
+    tests = [(each, method.looks(key.arrays, suspect, each)) for each in plans]
+    return _trace(key, tests, slots, alpha, tries)
+
+
+def trace_weights(key: Key, suspect: Classifier, slots: Sequence[int], tries: int = 1) -> Trace:
+    from certmark.watermark.in_weights import examine_weights
+
+    return _trace(key, [(Plan(), [examine_weights(key.arrays, suspect)])], slots, 1, tries)
+
+
+def _trace(
+    key: Key,
+    tests: Sequence[tuple[Plan, Iterable[Finding]]],
+    slots: Sequence[int],
+    alpha: float,
+    tries: int,
+) -> Trace:
+    origin, cost = key.origin, math.log10(len(tests) * len(slots) * tries)
     least, stopped_early = np.full(len(slots), np.inf), False
-    for plan, looks in [(each, method.looks(key.arrays, suspect, each)) for each in plans]:
+    for plan, looks in tests:
         spent = 0.0
         for finding in looks:
             spent += finding.share
@@ -56,8 +86,8 @@ def trace(
             if not finding.statistics:
                 return Trace(finding, score=finding.score)
             end = finding.first_coin + max(map(np.size, finding.statistics))
-            heads = np.stack([toss(key.secret, origin, end, key.stream(slot)) for slot in slots])
-            heads = heads[:, finding.first_coin :]
+            tossed = (toss(key.secret, origin, end, key.stream(slot)) for slot in slots)
+            heads = np.stack([each[finding.first_coin :].copy() for each in tossed])
             p = log10_p(finding.statistics, heads) + cost - math.log10(finding.share)
             if p.min() <= least.min():
                 best = finding, heads[p.argmin()]

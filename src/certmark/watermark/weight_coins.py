@@ -9,11 +9,11 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import reduce
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import hadamard
 
 from certmark.data.images import Indices
 from certmark.errors import InputError
@@ -30,6 +30,7 @@ from certmark.watermark.matching import (
     match_layers,
     sizes_of,
 )
+from certmark.watermark.parts import has_weight_coins
 
 COINS = 1024  # an average of ten copies then still names each of them
 FEWEST_WEIGHTS = 8 * COINS
@@ -60,7 +61,9 @@ class WeightCoins:
     @classmethod
     def choose(cls, tensors: WeightTensors, chance: bytes) -> Self | None:
         """None if there are too few weights."""
-        whole = [view for each in tensors.values() if (view := next(layouts(each), None)) is not None]
+        whole = [
+            view for each in tensors.values() if (view := next(layouts(each), None)) is not None
+        ]
         layers = []
         for kernels in whole:
             outputs, inputs, size = kernels.shape
@@ -86,11 +89,13 @@ class WeightCoins:
 
     @classmethod
     def of(cls, arrays: Arrays) -> Self | None:
-        if "weights_seed" not in arrays:
+        if not has_weight_coins(arrays):
             return None
         layers: list[Layer] = []
         while f"weights_{len(layers)}_values" in arrays:
-            layers.append(Layer(*(arrays[f"weights_{len(layers)}_{e.name}"] for e in fields(Layer))))
+            layers.append(
+                Layer(*(arrays[f"weights_{len(layers)}_{e.name}"] for e in fields(Layer)))
+            )
         return cls(tuple(layers), arrays["weights_seed"].tobytes())
 
     @property
@@ -114,13 +119,13 @@ class WeightCoins:
         if not found:
             return Reading(sums, 0, math.inf)
         distance = float(np.median(np.concatenate(distances))) / self.shift
-        return Reading(hadamard(COINS) @ sums, found / self.count, distance)
+        return Reading(_hadamard() @ sums, int(found) / self.count, distance)
 
     def written(self, tensors: WeightTensors, signed: Reals) -> WeightTensors:
         """The tensors that change when each coin is added so many times: +1 for heads, −1 for
         tails. A weight of 0 stays so, or a pruned model would show its mark."""
         copies = {name: np.array(each, np.float32, order="C") for name, each in tensors.items()}
-        shifts = (self.shift / math.sqrt(COINS) * hadamard(COINS) @ signed).astype(np.float32)
+        shifts = (self.shift / math.sqrt(COINS) * _hadamard() @ signed).astype(np.float32)
         changed = {}
         for match, _, sizes, groups, signs in self._compared(copies):
             match.kernels[match.theirs] += sizes * signs * shifts[groups]
@@ -139,6 +144,10 @@ class WeightCoins:
             signs = 1 - 2 * (codes >> 15).astype(np.int8)
             fit = _fitted(as_numbers(match.kernels[match.theirs]), as_numbers(values[match.ours]))
             yield match, *fit, (codes % COINS).astype(np.int64), signs
+
+
+def _hadamard() -> Reals:
+    return np.asarray(reduce(np.kron, [np.array([[1.0, 1], [1, -1]])] * int(math.log2(COINS))))
 
 
 def _fitted(theirs: Kernels, ours: Kernels) -> tuple[Kernels, Kernels]:

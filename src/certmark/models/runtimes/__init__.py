@@ -54,6 +54,8 @@ class Runtime:
     """The PyTorch module that runs, through which there are gradients."""
     save_folder: Callable[[torch.nn.Module, Path], None] | None = None
     """If its makers keep such a module as a folder, writes one."""
+    obstacle: InputError | None = None
+    """Why it cannot be run at all, if only its file's weights can be read."""
     base: Classifier | None = None
     """The model that it hands its images on to."""
     front: Runtime | None = None

@@ -70,11 +70,17 @@ def verdict_on(name: str, result: Verification) -> Verdict:
     headline = f"{name} carries the watermark{_whose(result)}."
     among = f", with any of the {result.slots:,} sets of coins tested," * (result.slots > 1)
     text = (
-        "Its answers follow the secret coin tosses that made the mark. The chance that a model "
+        f"Its {' and '.join(_matching(result))} follow the secret coin tosses that made the mark. "
+        "The chance that a model "
         f"made without the mark agrees this well{among} is at most {chance}. A match needs "
         f"{needed} or less. It shows that the suspect depends on those coins, and not how."
     )
     return Verdict("Match", "alert", headline, text)
+
+
+def _matching(result: Verification) -> list[str]:
+    kinds = [each.kind for each in result.evidence if each.log10_p <= math.log10(result.alpha)]
+    return [*kinds] or ["answers"]
 
 
 def _whose(result: Verification) -> str:
@@ -96,6 +102,11 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
             "or that anyone broke a law or a licence. A model can match that was trained afresh on "
             "a marked model's answers, or on data that a marked model only labelled or cleaned."
         )
+        if any("weights" in _matching(each) for each in matches):
+            yield (
+                "A match in the weights is about the file that was read. It does not show that "
+                "any service or product runs that file."
+            )
         if any(each.recipients for each in matches):
             yield (
                 "A recipient's name says whose copy has the coins, not who passed anything on. "
@@ -118,8 +129,10 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
 
 
 def _outline(result: Verification) -> str:
+    read_weights = any(each.kind == "weights" for each in result.evidence)
     flags = {
-        "--labels-only": not result.used_scores,
+        "--labels-only": not (result.used_scores or read_weights),
+        "--queries-only": result.used_scores and not read_weights,
         "--stop-early": result.stopped_early,
         "--reserve": result.reserve,
     }
@@ -128,6 +141,7 @@ def _outline(result: Verification) -> str:
 
 
 def facts_of(result: Verification) -> dict[str, str | None]:
+    asked = [each.kind for each in result.evidence] != ["weights"]
     return {
         "Suspect": result.suspect,
         "Hash of what ran": result.suspect_sha256,
@@ -137,15 +151,20 @@ def facts_of(result: Verification) -> dict[str, str | None]:
         if result.slots > 1
         else None,
         "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
+        **{
+            f"From its {each.kind}, at most": p_value_text(each.log10_p) for each in result.evidence
+        },
         "Threshold, α": f"{result.alpha:g}",
         "Score": f"{score_text(result.score)} ({result.score_name})",
         "Queries": f"{result.queries:,}"
         + f", of which {result.decoys:,} were decoys" * (result.decoys > 0)
         + ", stopping once the evidence sufficed" * result.stopped_early
         + "; the p-value is from the key's reserve" * result.reserve,
-        "Answers used": "labels and scores" if result.used_scores else "labels alone",
+        "Answers used": ("labels and scores" if result.used_scores else "labels alone")
+        if asked
+        else None,
         "Suspect's classes": _mapping(result),
-        "Preprocessing": _convention(result),
+        "Preprocessing": _convention(result) if asked else None,
         "Server's crop": f"{result.server_crop:.1%}, found without the coins; probes were padded"
         if result.server_crop
         else None,

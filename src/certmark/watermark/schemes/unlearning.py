@@ -1,7 +1,7 @@
 """The default scheme: the paper's forgetting, assigned by secret coins, at two scales.
 
 Each single coin has one training image forgotten or kept, which outlasts fine-tuning. The broad
-coins' logit offsets tilt every boundary, which outlasts extraction.
+coins' logit offsets tilt every boundary, which outlasts extraction. More coins lie in the weights.
 """
 
 import math
@@ -45,6 +45,7 @@ class Unlearning(Scheme):
 
     def select(self, job: Job) -> Arrays:
         from certmark.training.trainable import Trainable
+        from certmark.watermark.in_weights import weight_arrays
         from certmark.watermark.offsets import lay_out
 
         images, settings = job.images, job.settings
@@ -56,13 +57,14 @@ class Unlearning(Scheme):
         room = room_left(images, sum(len(each.own) + len(each.controls) for each in sets))
         answers = np.where(found.margin > 0, images.required_labels("mark"), found.rival)
         network = Trainable(job.model, images)
-        return Parts(
+        parts = Parts(
             single=main,
             broad=lay_out(network, images, answers, closest[sum(counts) :], room),
             reserve=next(iter(reserve), None),
             class_names=tuple(job.model.spec.class_names or images.class_names or ()),
             framing=job.model.spec.framing,
-        ).arrays()
+        )
+        return {**parts.arrays(), **weight_arrays(job.model, job.chance)}
 
     def caveats(self, arrays: Arrays) -> tuple[str, ...]:
         if Parts.of(arrays).broad:
@@ -83,6 +85,7 @@ class Unlearning(Scheme):
     def embed(self, job: Job, key: Key) -> Classifier:
         from certmark.training.trainable import Trainable
         from certmark.watermark.embed import Effort, embed
+        from certmark.watermark.in_weights import with_coins
         from certmark.watermark.offsets import TotalOffset, amplitude_for
 
         model, images, settings, group = job.model, job.images, job.settings, job.trainer.group
@@ -120,7 +123,7 @@ class Unlearning(Scheme):
             fault = "costly" if trial.strong else "weak"
             log.info("After %d steps the mark is too %s", effort.steps, fault)
         trial, network = max(candidates, key=lambda candidate: candidate[0].merit(floor))
-        return network.result(trial.share)
+        return with_coins(network.result(trial.share), key)
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
         return next(take_looks(Parts.of(arrays), suspect, Plan()))
