@@ -202,3 +202,46 @@ def test_what_an_onnx_file_cannot_have_is_refused(graph, tmp_path, monkeypatch, 
     with pytest.raises(InputError, match=cause):
         certmark.mark(graph, key="key", **options)
     assert not (tmp_path / "key").exists()
+
+
+def test_no_part_of_a_customers_copy_is_a_start_for_another(graph, copies, tmp_path):
+    key = shutil.copy(copies / "key", tmp_path)
+    own = certmark.mark(graph, key=key, out=tmp_path / "own.onnx").out
+    blend, acme = onnx.load(own), onnx.load(copies / "Acme.onnx")
+    for ours, theirs in zip(blend.graph.initializer, acme.graph.initializer, strict=True):
+        if ours != theirs:
+            mixed = 0.9 * numpy_helper.to_array(ours) + 0.1 * numpy_helper.to_array(theirs)
+            ours.raw_data = mixed.tobytes()
+    onnx.save(blend, tmp_path / "blend.onnx")
+    with pytest.raises(InputError, match="another model's"):
+        certmark.mark(tmp_path / "blend.onnx", key=key, recipient="Cora")
+    cora = certmark.mark(own, key=key, recipient="Cora")
+    assert certmark.verify(cora.model, key).recipients == ("Cora",)
+
+
+def test_the_unmarked_model_is_spared_when_a_copy_starts_elsewhere(graph, copies, tmp_path):
+    key, original = shutil.copy(copies / "key", tmp_path), shutil.copy(graph, tmp_path)
+    own = certmark.mark(graph, key=key, out=tmp_path / "own.onnx").out
+    with pytest.raises(InputError, match="holds the unmarked model"):
+        certmark.mark(own, key=key, out=original, recipient="Cora", overwrite=True)
+    assert onnx.load(original) == onnx.load(graph)
+    assert certmark.mark(graph, key=key, out=own, overwrite=True).out == own
+
+
+def test_a_junk_tensor_does_not_prevent_a_verdict(copies, tmp_path):
+    model = onnx.load(copies / "Acme.onnx")
+    junk = onnx.TensorProto(name="junk", dims=[4, 4], data_type=1, raw_data=b"1234")
+    model.training_info.add().initialization.initializer.append(junk)
+    onnx.save(model, tmp_path / "junk.onnx")
+    assert certmark.verify(tmp_path / "junk.onnx", copies / "key").recipient == "Acme"
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_marked_weights_keep_their_zeros_and_their_coarseness(narrow, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(144, 400, bias=False))
+    model[1].weight.data = model[1].weight.data.to(narrow).float() * (torch.rand(400, 144) < 0.7)
+    copy = certmark.mark(model, key=tmp_path / "key").model
+    before, after = model[1].weight.data, copy.module[1].weight.data
+    assert after.to(narrow).float().equal(after) and not after.equal(before)
+    assert after[before == 0].view(torch.int32).equal(before[before == 0].view(torch.int32))
+    assert certmark.verify(copy, tmp_path / "key").match

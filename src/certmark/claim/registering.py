@@ -31,7 +31,7 @@ from certmark.settings.watermark import USUAL_ALPHA, MarkSettings, NewKey
 from certmark.urls import is_url
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
-from certmark.watermark.parts import Parts, has_probes
+from certmark.watermark.parts import Parts, has_probes, without_weight_coins
 from certmark.watermark.recipients import slot_record
 from certmark.watermark.schemes.unlearning import Unlearning
 
@@ -83,6 +83,8 @@ def commit(settings: CommitSettings) -> Registered:
     if trains(marking, original):
         prepared, _ = prepare(marking, original, Trainer(original.runtime.device))
         arrays, shape = Unlearning().select(prepared), prepared.images.shape
+        if settings.labels_only:  # no judge would read them, so no copy may rest on them
+            arrays = without_weight_coins(arrays)
     elif settings.labels_only:
         raise InputError("--labels-only needs a mark that is trained: a PyTorch model, and --data")
     else:

@@ -1,10 +1,12 @@
 """A model's weights as plain arrays, from a module, a graph or a file, and back again."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
@@ -48,9 +50,12 @@ def tensors_in_file(path: Path) -> WeightTensors:
 
 
 def _in_graph(graph: bytes) -> WeightTensors:
-    held = parts_of(onnx.load_model_from_string(graph), TensorProto)
-    wide = (each for each in held if len(each.dims) > 1 and each.data_type != TensorProto.STRING)
-    return {str(place): numpy_helper.to_array(each) for place, each in enumerate(wide)}
+    found = {}
+    for place, each in enumerate(parts_of(onnx.load_model_from_string(graph), TensorProto)):
+        if len(each.dims) > 1 and each.data_type != TensorProto.STRING:
+            with suppress(ValueError, TypeError, KeyError):  # junk must not prevent a verdict
+                found[str(place)] = numpy_helper.to_array(each)
+    return found
 
 
 def _arrays(tensors: Mapping[str, object]) -> WeightTensors:
@@ -85,6 +90,16 @@ def with_tensors(model: Classifier, changed: WeightTensors) -> Classifier:
         for name, values in changed.items():
             module.get_parameter(name).copy_(torch.from_numpy(values))
     return model.with_module(module)
+
+
+def as_coarse_as(before: NDArray[Any], after: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Half-precision values stay so in a wider type too, or the changed ones would stand out."""
+    for kind in TensorProto.BFLOAT16, TensorProto.FLOAT16:
+        narrow = onnx.helper.tensor_dtype_to_np_dtype(kind)
+        with np.errstate(over="ignore"):
+            if np.array_equal(before.astype(narrow).astype(before.dtype), before):
+                return after.astype(narrow).astype(np.float32)
+    return after
 
 
 def graph_with(graph: bytes, changed: WeightTensors) -> bytes:

@@ -55,7 +55,11 @@ def _spare_original(original: Classifier, path: Path) -> None:
                 held = replace(weights, entries={place: tensors}).for_module(original.module)
                 same |= all(held[name].to(each).equal(each) for name, each in own.items())
     if same:
-        raise InputError(
-            f"{path} holds the unmarked model, which the key needs for every later copy and for a "
-            "dispute; it is never overwritten, so choose another --out"
-        )
+        raise unmarked_in_the_way(path)
+
+
+def unmarked_in_the_way(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds the unmarked model, which the key needs for every later copy and for a "
+        "dispute; it is never overwritten, so choose another --out"
+    )

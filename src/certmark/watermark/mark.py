@@ -16,8 +16,8 @@ from certmark.settings.watermark import MarkSettings
 from certmark.training.loop import checked_rate
 from certmark.training.trainer import Trainer
 from certmark.watermark.copies import Checked, TrainedCopy, UntrainedCopy
-from certmark.watermark.copy_files import check_copy_output, save_copy
-from certmark.watermark.in_weights import coins_carried
+from certmark.watermark.copy_files import check_copy_output, save_copy, unmarked_in_the_way
+from certmark.watermark.in_weights import coins_carried, holds_unmarked
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import KeyFile
 from certmark.watermark.parts import Parts, has_probes, has_weight_coins
@@ -114,6 +114,8 @@ def mark(settings: MarkSettings) -> MarkResult:
             Parts.of(key.arrays)  # refuses a key that has no probes
         if key.model_sha256 != model_sha256:
             coins_carried(original, key)
+        if path is not None and path.is_file() and holds_unmarked(path, key):
+            raise unmarked_in_the_way(path)
         if name is not None:
             enrolled(key, name, settings.slot)
         return key

@@ -112,6 +112,10 @@ def has_weight_coins(arrays: Arrays) -> bool:
     return "weights_seed" in arrays
 
 
+def without_weight_coins(arrays: Arrays) -> Arrays:
+    return {name: each for name, each in arrays.items() if not name.startswith("weights_")}
+
+
 def framing_of(arrays: Arrays) -> Framing | None:
     if "framing" not in arrays:
         return None

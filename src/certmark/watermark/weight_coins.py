@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from certmark.data.images import Indices
 from certmark.errors import InputError
-from certmark.models.weight_tensors import WeightTensors
+from certmark.models.weight_tensors import WeightTensors, as_coarse_as
 from certmark.randomness import derive_seed, digest
 from certmark.stats.densities import Reals
 from certmark.watermark.key import Arrays
@@ -128,8 +128,9 @@ class WeightCoins:
         shifts = (self.shift / math.sqrt(COINS) * _hadamard() @ signed).astype(np.float32)
         changed = {}
         for match, _, sizes, groups, signs in self._compared(copies):
-            match.kernels[match.theirs] += sizes * signs * shifts[groups]
-            changed[match.name] = copies[match.name]
+            old = match.kernels[match.theirs]  # adding 0 would change the sign of −0
+            match.kernels[match.theirs] = np.where(sizes, old + sizes * signs * shifts[groups], old)
+            changed[match.name] = as_coarse_as(tensors[match.name], copies[match.name])
         if not changed:
             raise InputError("the model has none of the key's layers")
         return changed

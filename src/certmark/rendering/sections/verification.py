@@ -105,7 +105,8 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
         if any("weights" in _matching(each) for each in matches):
             yield (
                 "A match in the weights is about the file that was read. It does not show that "
-                "any service or product runs that file."
+                "any service or product runs that file, or that those weights take part in its "
+                "answers. So the file must come from the accused, and not through the owner."
             )
         if any(each.recipients for each in matches):
             yield (
