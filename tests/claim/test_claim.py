@@ -501,6 +501,7 @@ def test_an_onnx_file_can_be_claimed_and_disputed_by_its_weights(court, owner, v
     copy = certmark.mark(original, key=ours.key, out=tmp_path / "copy.onnx", recipient="Acme").out
     found = judged(court, ours, copy)
     assert found.upheld and found.verdict.recipients == ("Acme",)
+    assert any("came from the accused" in note for note in found.verdict.notes)
     tries = 2 * 10**6 * 2  # two sources, the usual registrations, and two slots
     assert found.verdict.log10_p == pytest.approx(-1024 * np.log10(2) + np.log10(tries), abs=0.01)
     assert not judged(court, ours, victim).upheld and not judged(court, ours, original).upheld
@@ -508,3 +509,9 @@ def test_an_onnx_file_can_be_claimed_and_disputed_by_its_weights(court, owner, v
     theirs = register(court, copy, None, "regraph", signer="thief")
     parties = (claim.Party(each.claim, each.key, each.state.original) for each in (theirs, ours))
     assert claim.dispute(*parties, **court.trust).favours == "second"
+
+
+def test_a_claim_on_labels_takes_no_copy_that_only_its_weights_would_show(court, owner, data):
+    files = register(court, owner.module, data, "labels", labels_only=True, coins=64, reserve=0)
+    with pytest.raises(InputError, match="copies need training"):
+        certmark.mark(owner.module, key=files.key, steps=0)

@@ -25,6 +25,10 @@ from certmark.watermark.verify import (
     verdict,
 )
 
+_FILE_NOTE = (
+    "the owner could add marked weights to any file without changing its answers; make sure that "
+    "the suspect's file came from the accused, and not through the owner"
+)
 _SUPPLIED_NOTE = (
     "the owner has known the coins since the claim was completed, and could plant them in any "
     "images or labels that they supplied, chose or cleaned after that; ask whether such data "
@@ -104,6 +108,7 @@ def committed_test(
     tries = SOURCES * chain.registrations
     found = verdict(method, key, suspect, plans, range(claim.terms.slots), alpha, tries)
     warnings = (_SUPPLIED_NOTE, *[_DECOYS_NOTE] * bool(found.decoys)) if found.match else ()
+    warnings += (_FILE_NOTE,) * (found.match and suspect.reads_weights)
     return replace(found, notes=found.notes + warnings)
 
 
