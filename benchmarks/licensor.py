@@ -98,7 +98,7 @@ def main(given):
         return {}
 
     def verify(name):
-        found = certmark.verify(opened(name), key)
+        found = certmark.verify(opened(name), key, queries_only=True)
         return {
             "accuracy": certmark.inspect(opened(name), owners).accuracy,
             "match": found.match,

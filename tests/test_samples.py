@@ -63,6 +63,12 @@ def test_a_key_of_version_2_tells_coins_by_slot_from_coins_by_name(name, passphr
         assert result.recipients == (holder,) and result.log10_p == pytest.approx(-18.66, abs=0.01)
 
 
+def test_a_key_with_coins_in_the_weights_names_the_same_recipient():
+    folder = SAMPLES.with_name("version-2")
+    result = certmark.verify(folder / "weights.onnx", folder / "weights.key")
+    assert result.recipients == ("Acme",) and result.log10_p < -290 and result.queries == 0
+
+
 def test_a_claim_is_still_upheld(samples):
     result = certmark.claim.judge(
         samples / "acme.safetensors",

@@ -122,7 +122,13 @@ def attack(settings: AttackSettings) -> AttackResult:
     def judge(name: str, surrogate: Surrogate, seconds: float) -> Outcome:
         suspect = surrogate.model if method.white_box else surrogate.served()
         found = verify(
-            suspect, key, alpha=alpha, labels_only=not use_scores, scheme=method, device=device
+            suspect,
+            key,
+            alpha=alpha,
+            labels_only=not use_scores,
+            queries_only=True,
+            scheme=method,
+            device=device,
         )
         return Outcome(
             name=name,

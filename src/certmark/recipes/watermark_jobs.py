@@ -117,6 +117,7 @@ class Marked(Job):
                 raise
             return {"refused": str(error).partition(";")[0]}
         before = self.examine(lab, lab.model(self.owner), gauge)
+        assert result.accuracy_before is not None and result.accuracy_after is not None
         figures = self.examine(lab, result.model, gauge) | {
             "note": note,
             "accuracy": result.accuracy_after,

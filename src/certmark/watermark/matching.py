@@ -81,7 +81,7 @@ def sizes_of(kernels: Kernels) -> Kernels:
     sizes = np.ones_like(power)
     for axis in 1, 0, 1:
         sizes *= (power / sizes).mean(axis, keepdims=True).clip(1e-30)
-    return np.sqrt(sizes).clip(1e-30).astype(np.float32)
+    return np.asarray(np.sqrt(sizes).clip(1e-30), np.float32)
 
 
 def match_layers(layers: Sequence[Layer], tensors: WeightTensors) -> dict[int, Match]:
@@ -159,7 +159,8 @@ def _nearest(ours: Kernels, theirs: Kernels, columns: Pairs) -> Pairs:
 
 def _cosines(ours: Kernels, theirs: Kernels, columns: Pairs) -> NDArray[np.float32]:
     """Without their signs, since folding a normalisation layer in can turn a row over."""
-    return np.abs(_directions(ours[:, columns.ours]) @ _directions(theirs[:, columns.theirs]).T)
+    cosines = _directions(ours[:, columns.ours]) @ _directions(theirs[:, columns.theirs]).T
+    return np.asarray(np.abs(cosines))
 
 
 def _by_chance(rows: int, columns: Pairs, kernels: Kernels) -> float:
@@ -183,4 +184,4 @@ def as_numbers(kernels: Kernels) -> NDArray[np.float32]:
     if kernels.dtype.kind not in "iu":
         return values
     middle = np.median(values)
-    return values - middle * (abs(middle) > values.std() / 4)
+    return np.asarray(values - middle * (abs(middle) > values.std() / 4))

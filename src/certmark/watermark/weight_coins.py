@@ -38,6 +38,7 @@ _MOST_WEIGHTS = 2**22  # 8 MB of the key
 # Of a weight's usual size: about half of what rounding to int8 does. Evidence grows with the root
 # of the number of weights, so fewer than a million are moved further.
 _SHIFT, _ENOUGH_WEIGHTS = 0.005, 2**20
+_ABOVE_NOISE = 24  # which gives a reading of about 16 standard deviations
 _CLIP = 2.0  # standard deviations
 
 
@@ -114,18 +115,21 @@ class WeightCoins:
             noise = sizes_of(residuals).clip(floor)
             votes = signs * (residuals / noise).clip(-_CLIP, _CLIP) / noise
             sums += np.bincount(groups.ravel(), np.nan_to_num(votes).ravel(), COINS)
-            found += np.count_nonzero(sizes)
+            found += int(np.count_nonzero(sizes))
             distances.append(np.abs(residuals[sizes != 0][::16]))
         if not found:
             return Reading(sums, 0, math.inf)
         distance = float(np.median(np.concatenate(distances))) / self.shift
-        return Reading(_hadamard() @ sums, int(found) / self.count, distance)
+        return Reading(_hadamard() @ sums, found / self.count, distance)
 
     def written(self, tensors: WeightTensors, signed: Reals) -> WeightTensors:
         """The tensors that change when each coin is added so many times: +1 for heads, −1 for
         tails. A weight of 0 stays so, or a pruned model would show its mark."""
         copies = {name: np.array(each, np.float32, order="C") for name, each in tensors.items()}
-        shifts = (self.shift / math.sqrt(COINS) * _hadamard() @ signed).astype(np.float32)
+        # In a small model, what training has changed would drown the usual shift.
+        noise = np.nan_to_num(self.read(tensors).distance, posinf=0)
+        shift = self.shift * max(1, _ABOVE_NOISE * noise / math.sqrt(self.count))
+        shifts = (shift / math.sqrt(COINS) * _hadamard() @ signed).astype(np.float32)
         changed = {}
         for match, _, sizes, groups, signs in self._compared(copies):
             old = match.kernels[match.theirs]  # adding 0 would change the sign of −0
