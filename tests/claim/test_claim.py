@@ -24,6 +24,7 @@ from certmark.claim.record import Broken, Claim, Nonce, secret_hash, statement_i
 from certmark.claim.signing import read_private
 from certmark.randomness import digest
 from certmark.settings.watermark import Querying
+from certmark.watermark import verify
 from certmark.watermark.evidence import log10_p
 from certmark.watermark.key import Recipient, toss
 from certmark.watermark.key_file import KeyFile, open_key
@@ -134,7 +135,7 @@ def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, 
     assert result.status == 0 and result.json["verdict"]["recipient"] == "Acme"
     assert [check["passed"] for check in result.json["checks"]] == [True] * 6
     innocent = cli(*run, "--weights", owner.weights)
-    assert innocent.status == 1 and innocent.out.startswith("Not upheld: the suspect's answers")
+    assert innocent.status == 1 and innocent.out.startswith("Not upheld: the suspect shows no")
     assert not judged(court, honest, victim).upheld
     assert not any("honesty" in note for note in honest.marked.notes)
     assert open_key(honest.key).secret.hex() not in honest.claim.read_text()
@@ -172,29 +173,35 @@ def test_no_step_replaces_a_file_unasked(court, honest, owner, data):
         path.unlink()
 
 
-def test_a_source_has_half_of_alpha_whether_or_not_the_other_is_named(court, honest):
-    one = judged(court, honest, honest.marked.model, registrations=1)
-    two = judged(court, honest, honest.marked.model, registrations=1, beacon="quicknet")
+@pytest.fixture
+def served(honest):
+    """The copy without its weights, which would be tested too."""
+    return Counting(honest.marked.model.module)
+
+
+def test_a_source_has_half_of_alpha_whether_or_not_the_other_is_named(court, honest, served):
+    one = judged(court, honest, served, registrations=1)
+    two = judged(court, honest, served, registrations=1, beacon="quicknet")
     assert one.registrations == two.registrations == 1
     assert one.verdict.log10_p == two.verdict.log10_p
-    plain = certmark.verify(honest.marked.model, honest.key)  # two slots, and one look
+    plain = certmark.verify(served, honest.key)  # two slots, and one look
     assert one.verdict.log10_p == pytest.approx(plain.log10_p + np.log10(3 * 2))
 
 
-def test_a_reserve_is_shown_only_if_it_can_reach_its_share_from_scores(court, honest):
+def test_a_reserve_is_shown_only_if_it_can_reach_its_share_from_scores(court, honest, served):
     """32 coins give 2^-32, which is shared by 2 statistics, 2 tests, 2 sources and 3 slots."""
     most = int(1e-6 * 2**32 / 24)
     kept, dropped = (
-        judged(court, honest, honest.marked.model, registrations=each).verdict.queries
+        judged(court, honest, served, registrations=each).verdict.queries
         for each in (most, most + 1)
     )
     assert kept - dropped == 32 + len(open_key(honest.key).arrays["reserve_controls"])
 
 
-def test_the_threshold_allows_for_registrations_and_committed_slots(court, honest):
-    once = judged(court, honest, honest.marked.model, registrations=1).verdict
-    usual = judged(court, honest, honest.marked.model)
-    ten = judged(court, honest, honest.marked.model, registrations=10).verdict
+def test_the_threshold_allows_for_registrations_and_committed_slots(court, honest, served):
+    once = judged(court, honest, served, registrations=1).verdict
+    usual = judged(court, honest, served)
+    ten = judged(court, honest, served, registrations=10).verdict
     assert usual.registrations == 10**6 and ten.log10_p == pytest.approx(once.log10_p + 1)
     # 32 reserve coins cannot bear a million registrations, so they are not shown, and take no α.
     assert usual.verdict.queries < once.queries
@@ -202,16 +209,16 @@ def test_the_threshold_allows_for_registrations_and_committed_slots(court, hones
     assert once.slots == 3
     # 64 coins give 2^-64, which is shared by 2 statistics, 2 sources and 3 slots.
     most = int(1e-6 * 2**64 / 12)
-    assert judged(court, honest, honest.marked.model, registrations=most * 99 // 100).upheld
+    assert judged(court, honest, served, registrations=most * 99 // 100).upheld
     with pytest.raises(InputError, match="need 65 coins"):
-        judged(court, honest, honest.marked.model, registrations=most * 101 // 100)
+        judged(court, honest, served, registrations=most * 101 // 100)
 
 
 def test_a_changed_probe_or_secret_fails_before_any_query(court, honest):
     key, suspect = open_key(honest.key), Counting(honest.marked.model.module)
     for name in key.arrays:
         changed = key.arrays[name].copy()
-        changed.flat[0] ^= 1
+        changed.reshape(-1).view("u1")[0] ^= 1
         forged = replace(key, arrays={**key.arrays, name: changed})
         assert failed_at(judged(court, honest, suspect, key=forged)) == "probes"
     assert failed_at(judged(court, honest, suspect, key=replace(key, secret=b"x"))) == "secret"
@@ -354,7 +361,10 @@ def test_when_a_thief_marks_again_the_dispute_favours_the_first_owner(
     first = claim.Party(honest.claim, honest.key, owner.module)
     second = claim.Party(thief.claim, thief.key, stolen)
     assert claim.dispute(first, second, **court.trust).favours == "first"
-    strict = claim.dispute(first, second, **court.trust, alpha=1e-13)
+    assert claim.dispute(first, second, **court.trust, alpha=1e-13).favours == "first"
+    with pytest.MonkeyPatch.context() as patch:  # as for keys of version 1
+        patch.setattr(verify, "has_weight_coins", lambda _: False)
+        strict = claim.dispute(first, second, **court.trust, alpha=1e-13)
     assert strict.favours is None and "the first claim could not be upheld" in strict.reason
     ruling = cli(
         *("claim", "dispute", "--authority", court.authority.root, "--judge", court.trust["judge"]),

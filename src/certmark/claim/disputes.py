@@ -65,11 +65,13 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
         if side.chain.key is None
     ]
     favours: Literal["first", "second"] | None
-    results = []
-    for side, other in sides, sides[::-1]:
+    results, small = [], []
+    for name, side, other in zip(_NAMES, sides, sides[::-1], strict=True):
         asking, labels_only = Querying(other.original, device=device), side.claim.terms.labels_only
         suspect = open_suspect(asking, labels_only, key=side.chain.key, queries_only=labels_only)
         verdict = None if broken else committed_test(side.claim, side.chain, suspect, alpha / 2)
+        if not broken and (lack := lack_of_coins(side.claim, side.chain, suspect, alpha / 2)):
+            small.append(f"the {name} claim could not be upheld: {lack}")
         result = conclude(side.claim, side.chain, verdict)
         untested = broken and side.chain.key is not None
         results.append(replace(result, reason="not tested: " + broken[0]) if untested else result)
@@ -81,11 +83,6 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
         case True, True:
             favours, reason = None, "each original depends on the other's coins"
         case _:  # A small mark is not refused, since a thief could then block a ruling with one.
-            small = [
-                f"the {name} claim could not be upheld: {lack}"
-                for name, side in zip(_NAMES, sides, strict=True)
-                if not broken and (lack := lack_of_coins(side.claim, side.chain, alpha / 2))
-            ]
             favours, reason = None, "; ".join(broken + small)
     return DisputeResult(favours, reason or "neither original shows the other's mark", *results)
 

@@ -66,20 +66,20 @@ def judge(settings: JudgeSettings) -> JudgeResult:
     chain = follow(held, open_key(settings.key, settings.passphrase), trust, signer)
     if chain.key is None:
         return conclude(held, chain, None)
-    if lack := lack_of_coins(held, chain, alpha):
-        raise InputError(f"no suspect could be accused: {lack}")
     labels_only = held.terms.labels_only
     suspect = open_suspect(settings, labels_only, key=chain.key, queries_only=labels_only)
+    if lack := lack_of_coins(held, chain, suspect, alpha):
+        raise InputError(f"no suspect could be accused: {lack}")
     suspect.adapts = True
     probes = add_decoys(suspect, settings, chain.key, "judge")
     with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
         return conclude(held, chain, committed_test(held, chain, suspect, alpha, probes))
 
 
-def lack_of_coins(claim: Claim, chain: Chain, alpha: float) -> str | None:
+def lack_of_coins(claim: Claim, chain: Chain, suspect: Suspect, alpha: float) -> str | None:
     """With too few, the probes would be shown for nothing, and a copy be called no evidence."""
     assert chain.key is not None
-    if not has_probes(chain.key.arrays):  # the weights have coins enough for any α
+    if suspect.reads_weights:  # they have coins enough for any α
         return None
     single, broad, _ = Parts.of(chain.key.arrays).coins
     coins, fewest = single + broad, _fewest_coins(claim, chain, alpha, tests=1, broad=broad > 0)
