@@ -58,6 +58,11 @@ def interface():
 def test_nothing_that_was_released_has_changed_and_nothing_new_is_required():
     released = json.loads(Path(__file__).with_name("released_interface.json").read_text("utf-8"))
     today = interface()
+    # These may now do without data.
+    for name in "certmark.mark", "certmark.claim.commit":
+        released[name]["data"][-1] = None
+    for name in "certmark mark", "certmark claim commit":
+        released[name]["--data"][-1] = None
     for name, before in released.items():
         assert {each: today[name].get(each) for each in before} == before, name
         assert all("required" not in now for each, now in today[name].items() if each not in before)

@@ -14,6 +14,7 @@ from certmark.training.augment import shift_and_mirror
 from certmark.training.loop import Forward, Schedule
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
+from certmark.watermark.in_weights import with_coins
 from certmark.watermark.key import Key
 from certmark.watermark.offsets import TotalOffset, observe
 from certmark.watermark.scheme import Job
@@ -61,7 +62,8 @@ def embed(
     """The `probes` are labelled as their coins say."""
     images, leader = job.images, job.trainer.group.from_leader
     rows, mirror = leader(lambda: (_retained(job, probes), _survives_mirroring(job)))
-    network, teacher = Trainable(job.model, images), Trainable(job.model, images)
+    # Any coins in the weights go in first, so that training and tuning allow for them.
+    network, teacher = Trainable(with_coins(job.model, key), images), Trainable(job.model, images)
     wanted = torch.from_numpy(probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
     noise = job.model.noise_or_own(None)

@@ -30,7 +30,7 @@ from certmark.watermark.matching import (
     match_layers,
     sizes_of,
 )
-from certmark.watermark.parts import has_weight_coins
+from certmark.watermark.parts import has_probes, has_weight_coins
 
 COINS = 1024  # an average of ten copies then still names each of them
 FEWEST_WEIGHTS = 8 * COINS
@@ -38,7 +38,6 @@ _MOST_WEIGHTS = 2**22  # 8 MB of the key
 # Of a weight's usual size: about half of what rounding to int8 does. Evidence grows with the root
 # of the number of weights, so fewer than a million are moved further.
 _SHIFT, _ENOUGH_WEIGHTS = 0.005, 2**20
-_ABOVE_NOISE = 24  # which gives a reading of about 16 standard deviations
 _CLIP = 2.0  # standard deviations
 
 
@@ -58,6 +57,8 @@ class WeightCoins:
     """Each weight is divided by its usual size."""
     seed: bytes
     """Of the groups and signs."""
+    trained: bool = False
+    """Whether the key's copies are trained too, which would drown a small model's usual shift."""
 
     @classmethod
     def choose(cls, tensors: WeightTensors, chance: bytes) -> Self | None:
@@ -97,7 +98,7 @@ class WeightCoins:
             layers.append(
                 Layer(*(arrays[f"weights_{len(layers)}_{e.name}"] for e in fields(Layer)))
             )
-        return cls(tuple(layers), arrays["weights_seed"].tobytes())
+        return cls(tuple(layers), arrays["weights_seed"].tobytes(), has_probes(arrays))
 
     @property
     def count(self) -> int:
@@ -105,7 +106,9 @@ class WeightCoins:
 
     @property
     def shift(self) -> float:
-        return _SHIFT * math.pow(max(1, _ENOUGH_WEIGHTS / self.count), 0.25)
+        return _SHIFT * math.pow(
+            max(1, _ENOUGH_WEIGHTS / self.count), 0.5 if self.trained else 0.25
+        )
 
     def read(self, tensors: WeightTensors) -> Reading:
         """It is never given the coins."""
@@ -126,10 +129,7 @@ class WeightCoins:
         """The tensors that change when each coin is added so many times: +1 for heads, −1 for
         tails. A weight of 0 stays so, or a pruned model would show its mark."""
         copies = {name: np.array(each, np.float32, order="C") for name, each in tensors.items()}
-        # In a small model, what training has changed would drown the usual shift.
-        noise = np.nan_to_num(self.read(tensors).distance, posinf=0)
-        shift = self.shift * max(1, _ABOVE_NOISE * noise / math.sqrt(self.count))
-        shifts = (shift / math.sqrt(COINS) * _hadamard() @ signed).astype(np.float32)
+        shifts = (self.shift / math.sqrt(COINS) * _hadamard() @ signed).astype(np.float32)
         changed = {}
         for match, _, sizes, groups, signs in self._compared(copies):
             old = match.kernels[match.theirs]  # adding 0 would change the sign of −0

@@ -85,7 +85,6 @@ class Unlearning(Scheme):
     def embed(self, job: Job, key: Key) -> Classifier:
         from certmark.training.trainable import Trainable
         from certmark.watermark.embed import Effort, embed
-        from certmark.watermark.in_weights import with_coins
         from certmark.watermark.offsets import TotalOffset, amplitude_for
 
         model, images, settings, group = job.model, job.images, job.settings, job.trainer.group
@@ -123,7 +122,7 @@ class Unlearning(Scheme):
             fault = "costly" if trial.strong else "weak"
             log.info("After %d steps the mark is too %s", effort.steps, fault)
         trial, network = max(candidates, key=lambda candidate: candidate[0].merit(floor))
-        return with_coins(network.result(trial.share), key)
+        return network.result(trial.share)
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
         return next(take_looks(Parts.of(arrays), suspect, Plan()))
