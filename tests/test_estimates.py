@@ -1,5 +1,6 @@
 import pytest
 from helpers import Counting, floats, task
+from PIL import Image
 from servers import Server
 
 import certmark
@@ -99,6 +100,14 @@ def test_the_draws_of_a_run_are_foreseen(owner, radii, monkeypatch):
     estimate = certmark.certify(owner.module, (floats(images), labels), **how, estimate=True)
     real = certmark.certify(owner.module, (floats(images), labels), **how)
     assert 1 / 1.5 < estimate.queries / real.draws < 1.5
+
+
+def test_a_few_pictures_stand_for_all_the_different_ones_that_a_mark_needs(owner, tmp_path):
+    for at, (image, label) in enumerate(zip(*task(700), strict=True)):
+        (folder := tmp_path / "photos" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{at}.png")
+    assert certmark.mark(owner.module, "photos", key="k", estimate=True).seconds > 0
+    assert not (tmp_path / "k").exists()
 
 
 def test_minutes_cap_the_time(own_file, data):

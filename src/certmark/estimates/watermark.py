@@ -109,7 +109,7 @@ def _prepare(settings: MarkSettings, rehearsal: Rehearsal) -> Job:
 
 def _select(job: Job, rehearsal: Rehearsal) -> tuple[int, int]:
     """How many probes a new key has, of single coins and of broad ones."""
-    images, settings = job.images, job.settings
+    images, settings = filled_in(job.images, job.images.subset(slice(_SAMPLE))), job.settings
     single = coins_for(images, settings.coins, settings.reserve)
     single += reserve_for(images, single, settings.reserve)
     rest = len(images.first_copies()) - single
@@ -119,7 +119,7 @@ def _select(job: Job, rehearsal: Rehearsal) -> tuple[int, int]:
     near = min(offsets._MOST_NEAR, offsets._NEAR_SHARE * rest)
     shifted = near * (1 + len(offsets._SHIFTS)) + count * len(expectation.NEIGHBOURS)
     rehearsal.passes(job.model, images.shape, shifted)
-    taught = repeated(filled_in(images, images.subset(slice(_SAMPLE))), _TAUGHT)
+    taught = repeated(images, _TAUGHT)
     labels, pairs = np.arange(_TAUGHT) % 2, torch.tensor([[0, 1]])
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer takes seconds to import
     with rehearsal.times(min(len(images), expectation._MOST_TAUGHT) / _TAUGHT):

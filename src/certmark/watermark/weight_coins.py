@@ -106,9 +106,8 @@ class WeightCoins:
 
     @property
     def shift(self) -> float:
-        return _SHIFT * math.pow(
-            max(1, _ENOUGH_WEIGHTS / self.count), 0.5 if self.trained else 0.25
-        )
+        shortfall = max(1, _ENOUGH_WEIGHTS / self.count)
+        return _SHIFT * math.pow(shortfall, 0.5 if self.trained else 0.25)
 
     def read(self, tensors: WeightTensors) -> Reading:
         """It is never given the coins."""
