@@ -132,7 +132,10 @@ def test_ranks_train_one_model_together(job, own_file, data, tmp_path):
     assert certmark.inspect(tmp_path / "m.safetensors", data).accuracy > 0.9
     assert not list(tmp_path.glob("*.checkpoint"))
     if job == "mark":
-        assert certmark.verify(tmp_path / "m.safetensors", tmp_path / "key").log10_p <= -20
+        assert (
+            certmark.verify(tmp_path / "m.safetensors", tmp_path / "key", queries_only=True).log10_p
+            <= -20
+        )
     if job == "harden":
         assert result["queries"] == 900
 

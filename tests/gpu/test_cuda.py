@@ -165,5 +165,5 @@ def test_a_thief_trains(owner, cuda, name, tmp_path):
 def test_a_mark_is_embedded_and_found(owner, data, cuda, tmp_path):
     key = tmp_path / "owner.key"
     marked = certmark.mark(owner.module, data, key=key, coins=89, reserve=32, max_loss=0.05, **RUN)
-    assert certmark.verify(marked.model, key, device="cuda").match
+    assert certmark.verify(marked.model, key, queries_only=True, device="cuda").match
     assert owner.module(floats(grey(1, 12))).device.type == "cpu"

@@ -157,7 +157,7 @@ def test_a_timm_model_is_marked_into_a_state_dict_that_timm_loads(small_task, tm
         assert file.metadata() is None
     theirs = timm.create_model(TINY_TIMM, num_classes=4, checkpoint_path=out)
     torch.save(theirs.half().state_dict(), tmp_path / "stolen.pt")
-    assert certmark.verify(opened("stolen.pt"), key).match
+    assert certmark.verify(opened("stolen.pt"), key, queries_only=True).match
     assert not certmark.verify(opened("own.safetensors"), key).match
 
 
@@ -210,7 +210,8 @@ def test_an_hf_model_is_marked_into_a_folder_like_any_other(hf_owner, small_task
         else:
             header = 8 + int.from_bytes(before[:8], "little")
             assert before[:header] == after[:header] and before != after
-    assert certmark.verify(f"hf:{out}", key).match
+    found = certmark.verify(f"hf:{out}", key)
+    assert [each.log10_p < -6 for each in found.evidence] == [True, True]
     assert not certmark.verify(hf_owner, key).match
     attacks = ["jpeg", "fine-tune", "retrain-last-layer", "extract-soft", "transfer"]
     outcomes = certmark.attack(f"hf:{out}", key, small_task, attacks=attacks, epochs=1, seed=0)

@@ -26,7 +26,7 @@ def server(stolen):
 
 @pytest.mark.parametrize("path", ["/v2/models/net", "/v1/models/net:predict"])
 def test_verify(server, path, stolen, marked, cli):
-    options = "--key", marked.key, "--layout=nchw", "--json"
+    options = "--key", marked.key, "--layout=nchw", "--send-private", "--queries-only", "--json"
     run, from_file = cli("verify", server + path, *options), cli("verify", stolen, *options)
     assert run.status == 0 and run.json["queries"] == from_file.json["queries"]
     assert run.json["log10_p"] == pytest.approx(from_file.json["log10_p"], rel=0.01)
@@ -41,7 +41,7 @@ def test_harden(server, data, cli, tmp_path):
         certmark.certify(out, data, draws=500, limit=50, seed=0).certified_accuracy[1].accuracy
         > 0.8
     )
-    assert cli(*command).json["queries"] == 0
+    assert cli(*command, "--overwrite").json["queries"] == 0
 
 
 def test_certify(server, stolen, data, cli, tmp_path):

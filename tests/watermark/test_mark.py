@@ -148,5 +148,5 @@ def test_duplicate_images_give_one_probe_and_own_files_stay_whole(own_file, tmp_
         own_file, splits, key=tmp_path / "k", out=tmp_path / "m.safetensors", max_loss=0.05, seed=0
     )
     assert len(np.unique(open_key(result.key).arrays["images"], axis=0)) == result.coins == 75
-    assert certmark.verify(result.out, result.key).match
+    assert certmark.verify(result.out, result.key, queries_only=True).match
     assert safe_open(result.out, "pt").metadata() == safe_open(own_file, "pt").metadata()

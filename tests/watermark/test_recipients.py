@@ -37,7 +37,7 @@ def test_a_copy_from_a_restored_backup_is_never_laid_to_another(owner, data, tmp
     bolt = certmark.mark(owner.module, data, key=live, recipient="Bolt", **RUN).model
     cora = certmark.mark(owner.module, data, key=backup, recipient="Cora", **RUN).model
     assert not certmark.verify(cora, live).match and not certmark.verify(bolt, backup).match
-    assert certmark.verify(cora, backup).recipients == ("Cora",)
+    assert certmark.verify(cora, backup, queries_only=True).recipients == ("Cora",)
     assert certmark.verify(bolt, with_recipient(open_key(backup), "Bolt")).recipients == ("Bolt",)
 
 

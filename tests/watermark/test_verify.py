@@ -239,7 +239,7 @@ def test_each_copy_is_traced_to_its_holder(owner, data, tmp_path, cli):
     assert [(each.slot, each.reused_key) for each in copies] == [(1, False), (2, True)]
     assert any("rests on your honesty" in note for note in copies[0].notes)
     for each in copies:
-        result = certmark.verify(each.model, key, stop_early=True)
+        result = certmark.verify(each.model, key, stop_early=True, queries_only=True)
         assert (result.recipient, result.recipients) == (each.recipient, (each.recipient,))
         assert result.slots == 3
     assert certmark.verify(owner.module, key).recipient is None
@@ -248,7 +248,15 @@ def test_each_copy_is_traced_to_its_holder(owner, data, tmp_path, cli):
     averaged.load_state_dict({name: (states[0][name] + states[1][name]) / 2 for name in states[0]})
     torch.save(averaged.state_dict(), tmp_path / "both.pt")
     printed = cli(
-        "verify", owner.code, "--weights", tmp_path / "both.pt", "--key", key, "--alpha", 0.01
+        "verify",
+        owner.code,
+        "--weights",
+        tmp_path / "both.pt",
+        "--key",
+        key,
+        "--alpha",
+        0.01,
+        "--queries-only",
     )
     assert "Acme" in printed.out and "Bolt & Søn" in printed.out
     with pytest.raises(InputError, match="cannot tell recipients apart"):
