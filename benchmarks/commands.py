@@ -206,7 +206,7 @@ def call(options: dict) -> dict:
     if weights := options.pop("weights", None):
         options["model"] = certmark.load_model(options["model"], weights=weights)
     try:
-        function(**options)
+        function(*options.pop("results", ()), **options)
     except certmark.RunError as error:  # as when `mark` has too few steps, after all its stages
         print(error)
     return {"seconds": time.perf_counter() - start, "passes": passes.seconds}

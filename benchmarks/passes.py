@@ -24,6 +24,8 @@ class Passes(threading.Thread):
             return False
         if any(each in stack for each in _EXPORTER):
             return self._exports
+        if frame.f_code.co_filename.endswith("/runtimes/openvino.py"):  # it waits in C
+            return True
         return any(each in stack for each in _RUNTIMES)
 
     def run(self) -> None:
