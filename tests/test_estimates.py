@@ -110,6 +110,11 @@ def test_a_few_pictures_stand_for_all_the_different_ones_that_a_mark_needs(owner
     assert not (tmp_path / "k").exists()
 
 
+def test_hardening_ones_own_class_is_estimated(owner, data):
+    found = certmark.harden(owner.module, "gaussian:0.25", via="weights", data=data, estimate=True)
+    assert found.seconds > 0
+
+
 def test_minutes_cap_the_time(own_file, data):
     how = {"noise": "gaussian:0.05", "draws": 10**8, "estimate": True}
     capped = certmark.certify(own_file, data, **how, minutes=10)

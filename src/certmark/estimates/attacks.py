@@ -1,4 +1,4 @@
-"""Rehearsals of `attack` and `audit-privacy`."""
+"""The rehearsal of `attack`."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,17 +14,14 @@ from certmark.data.sampling import limited
 from certmark.errors import CertmarkError, InputError
 from certmark.estimates import training, watermark
 from certmark.estimates.rehearsal import Rehearsal
-from certmark.estimates.smoothing import vote
 from certmark.estimates.stand_ins import USUAL_CLASSES, StandIn, may_charge, repeated
 from certmark.estimates.steps import TimedTrainer
 from certmark.models.classifier import Classifier
-from certmark.models.client import Client, settled
+from certmark.models.client import settled
 from certmark.models.loading import as_classifier
-from certmark.noise import parse_noise, sampler_for
-from certmark.settings.evaluation import AttackSettings, AuditPrivacySettings
+from certmark.settings.evaluation import AttackSettings
 from certmark.settings.training import DistilSettings, HardenSettings
 from certmark.settings.watermark import MarkSettings
-from certmark.smoothing.smoothed import queries_for_checks
 from certmark.training.train import labelled
 from certmark.training.trainer import Trainer
 from certmark.watermark.key_file import open_key
@@ -99,29 +96,3 @@ def attack(settings: AttackSettings, rehearsal: Rehearsal) -> None:
                 rehearsal.ask(model, shape, judged, None)
             else:
                 rehearsal.passes(stolen, shape, judged)
-
-
-def audit_privacy(settings: AuditPrivacySettings, rehearsal: Rehearsal) -> None:
-    given = (each for each in (settings.model, settings.substitute) if each is not None)
-    plain = [as_classifier(each, settings.device) for each in given]
-    hardened = [as_classifier(each, settings.device) for each in settings.hardened]
-    source = plain[0].open_data(settings.data)
-    members, others = source.load("train", ()), source.load(None, ("test", "val"))
-    count = min(settings.limit, len(members), len(others)) // 2 * 4
-    rehearsal.hash(repeated(members, count))
-    for model in plain:
-        rehearsal.ask(model, members.shape, count, settings.queries)
-    smoothed = [(each, each.noise_or_own(None)) for each in hardened]
-    if settings.noise is not None:
-        smoothed += [(each, parse_noise(settings.noise)) for each in plain]
-    for model, noise in smoothed:
-        if noise is None:
-            raise InputError("--hardened takes a model made by `harden`; for others, give --noise")
-        client, votes = Client(model), count * settings.draws
-        if may_charge(model, settings.queries):
-            checks = queries_for_checks(client, members.dimension, count)
-            rehearsal.ask(model, members.shape, votes + checks, settings.queries)
-            client = Client(StandIn(USUAL_CLASSES).like(model))
-        else:
-            rehearsal.queries += votes
-        vote(client, sampler_for(noise), members, votes, rehearsal)

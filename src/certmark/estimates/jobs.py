@@ -10,7 +10,7 @@ from certmark.settings import Long
 # Only the one that is needed is imported, or the others' libraries would count as the job's memory.
 _HOMES = {
     "attack": "attacks",
-    "audit_privacy": "attacks",
+    "audit_privacy": "privacy",
     "certify": "smoothing",
     "commit": "watermark",
     "distil": "training",

@@ -31,7 +31,7 @@ from certmark.noise import sampler_for
 from certmark.settings.training import DistilSettings, HardenSettings, TrainSettings
 from certmark.smoothing.fast_copy import graphs_for
 from certmark.training.hyperparameters import Hyperparameters
-from certmark.training.supervised import new_classifier, teach
+from certmark.training.supervised import new_classifier, teach, with_card
 from certmark.training.train import labelled
 
 _SECRET = b"rehearsal"
@@ -93,7 +93,7 @@ def _supervised(
     rehearsal.hash(images, division.held_out)
     trained = teach(model, images, chosen, trainer)
     rehearsal.passes(trained, images.shape, len(division.held_out))
-    return trained
+    return with_card(trained, images, chosen.noise, ())
 
 
 def _from_answers(
