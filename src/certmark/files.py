@@ -276,3 +276,8 @@ def file_and_part(path: Path) -> tuple[Path, str | None]:
     if name and not path.exists() and path.with_name(name).exists():
         return path.with_name(name), part
     return path, None
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -67,8 +67,8 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
     favours: Literal["first", "second"] | None
     results, small = [], []
     for name, side, other in zip(_NAMES, sides, sides[::-1], strict=True):
-        asking, labels_only = Querying(other.original, device=device), side.claim.terms.labels_only
-        suspect = open_suspect(asking, labels_only, key=side.chain.key, queries_only=labels_only)
+        asking = Querying(other.original, device=device)
+        suspect = open_suspect(asking, side.claim.terms.labels_only, key=side.chain.key)
         verdict = None if broken else committed_test(side.claim, side.chain, suspect, alpha / 2)
         if not broken and (lack := lack_of_coins(side.claim, side.chain, suspect, alpha / 2)):
             small.append(f"the {name} claim could not be upheld: {lack}")
@@ -88,12 +88,12 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
 
 
 def _side(party: Party, trust: Trust, device: str) -> _Side:
-    claim = Claim.read(Path(party.claim))
-    chain = follow(claim, open_key(party.key, party.passphrase), trust)
-    from_party = isinstance(party.original, str | os.PathLike)
     from certmark.training.trainable import has_weights
     from certmark.watermark.preparing import weights_sha256
 
+    claim = Claim.read(Path(party.claim))
+    chain = follow(claim, open_key(party.key, party.passphrase), trust)
+    from_party = isinstance(party.original, str | os.PathLike)
     if from_party and (is_url(str(party.original)) or names_code(str(party.original))):
         raise InputError(
             "an original cannot be a URL, which would be shown the other side's probes, or a "

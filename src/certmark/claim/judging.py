@@ -66,8 +66,7 @@ def judge(settings: JudgeSettings) -> JudgeResult:
     chain = follow(held, open_key(settings.key, settings.passphrase), trust, signer)
     if chain.key is None:
         return conclude(held, chain, None)
-    labels_only = held.terms.labels_only
-    suspect = open_suspect(settings, labels_only, key=chain.key, queries_only=labels_only)
+    suspect = open_suspect(settings, held.terms.labels_only, key=chain.key)
     if lack := lack_of_coins(held, chain, suspect, alpha):
         raise InputError(f"no suspect could be accused: {lack}")
     suspect.adapts = True

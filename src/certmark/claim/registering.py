@@ -81,7 +81,9 @@ def commit(settings: CommitSettings) -> Registered:
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
     marking, shape = MarkSettings(**shared), original.spec.input_shape
     if trains(marking, original):
-        prepared, _ = prepare(marking, original, Trainer(original.runtime.device))
+        assert settings.data is not None
+        source = original.open_data(settings.data)
+        prepared, _ = prepare(marking, original, source, Trainer(original.runtime.device))
         arrays, shape = Unlearning().select(prepared), prepared.images.shape
         if settings.labels_only:  # no judge would read them, so no copy may rest on them
             arrays = without_weight_coins(arrays)

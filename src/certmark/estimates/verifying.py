@@ -47,9 +47,7 @@ def _test(
         trace_weights(replace(key, registration=None), suspect.model, [0])
     if not suspect.can_be_asked(key.arrays):
         return
-    model = (
-        suspect.model if suspect.reads_weights else as_classifier(settings.model, settings.device)
-    )
+    model = suspect.model
     stand_in = StandIn(classes or model.classes or USUAL_CLASSES)
     result = test(
         **vars(replace(settings, model=stand_in.like(model), ledger=None, estimate=False))

@@ -34,9 +34,9 @@ _TAUGHT = 1500  # images for the small copies, whose time is in proportion
 
 
 def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
-    if _without_training(settings, rehearsal):
+    if (job := _prepare(settings, rehearsal)) is None:
         return
-    method, job = choose_scheme(settings.scheme), _prepare(settings, rehearsal)
+    method = choose_scheme(settings.scheme)
     images, model = job.images, job.model
     key = Key(method.name, {}, weights_sha256(model, "mark"), bytes(32))
     if type(method) is not Unlearning:
@@ -68,9 +68,8 @@ def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
 
 def commit(settings: CommitSettings, rehearsal: Rehearsal) -> None:
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
-    if _without_training(MarkSettings(**shared), rehearsal):
+    if (job := _prepare(MarkSettings(**shared), rehearsal)) is None:
         return
-    job = _prepare(MarkSettings(**shared), rehearsal)
     _select(job, rehearsal)
     rehearsal.passes(job.model, job.images.shape, len(job.images))
     if not (job.model.card and job.model.card.architecture):
@@ -80,18 +79,15 @@ def commit(settings: CommitSettings, rehearsal: Rehearsal) -> None:
             _code_free(job.model, job.images.shape)
 
 
-def _without_training(settings: MarkSettings, rehearsal: Rehearsal) -> bool:
+def _prepare(settings: MarkSettings, rehearsal: Rehearsal) -> Job | None:
+    """None for a copy without training. That takes seconds, so all but its files are made here."""
     model = as_classifier(settings.model, settings.device)
     sha256 = weights_sha256(model, "mark")
-    if trains(settings, model):
-        return False
-    copy = UntrainedCopy(settings, model, sha256)  # it takes seconds, so all but the files is real
-    copy.check(copy.embed(key := Key(Unlearning.name, copy.select(), sha256, bytes(32))), key)
-    return True
-
-
-def _prepare(settings: MarkSettings, rehearsal: Rehearsal) -> Job:
-    model = as_classifier(settings.model, settings.device)
+    if not trains(settings, model):
+        data = None if settings.data is None else model.open_data(settings.data)
+        copy = UntrainedCopy(settings, model, data, sha256)
+        copy.check(copy.embed(key := Key(Unlearning.name, copy.select(), sha256, bytes(32))), key)
+        return None
     assert settings.data is not None
     source = rehearsal.splits(model.open_data(settings.data))
     division = labelled(divide(source, settings.split), "mark")

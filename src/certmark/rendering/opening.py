@@ -12,8 +12,9 @@ from pydantic import BaseModel, ValidationError
 
 from certmark.attacks import results as trials
 from certmark.errors import InputError, reading, require_known_version
+from certmark.files import file_sha256
 from certmark.rendering import saving
-from certmark.rendering.provenance import all_printable, file_sha256, printable
+from certmark.rendering.provenance import all_printable, printable
 from certmark.rendering.results import (
     Attacks,
     Certification,

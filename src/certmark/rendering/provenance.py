@@ -1,6 +1,5 @@
 """What is needed to repeat a run, with nothing in it that must stay secret."""
 
-import hashlib
 import platform
 import re
 import shlex
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from pydantic import AwareDatetime, BaseModel, field_validator
 
-from certmark.files import is_key
+from certmark.files import file_sha256, is_key
 from certmark.urls import HIDDEN, is_url, redacted
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
@@ -75,11 +74,6 @@ def all_printable(value: object) -> object:
     if isinstance(value, list | tuple):
         return [*map(all_printable, value)]
     return printable(value) if isinstance(value, str) else value
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @cache

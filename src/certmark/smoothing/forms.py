@@ -23,7 +23,7 @@ from certmark.smoothing.tuning import RUNTIMES, Choice, settled_choice, usual_ch
 
 
 def in_precision(model: Classifier, precision: str | None, noise: Noise) -> Classifier:
-    """As far as it can be without asking it. `Form.of` does what takes a new graph."""
+    """As far as it can be without a new graph, which `Form.of` makes."""
     on_cpu = not model.runtime.on_gpu
     wants_int8 = precision == "int8" or (precision is None and on_cpu)
     if wants_int8 and str(noise) == model.noise and (graph := _kept_int8(model)):

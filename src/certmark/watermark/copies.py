@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from certmark.data.images import Images, Shape
-from certmark.data.loading import FOR_TESTING
+from certmark.data.loading import FOR_TESTING, DataSource
 from certmark.data.sampling import limited
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
@@ -42,10 +42,15 @@ class TrainedCopy:
     to_strengthen = "try more --steps"
 
     def __init__(
-        self, method: Scheme, settings: MarkSettings, original: Classifier, trainer: Trainer
+        self,
+        method: Scheme,
+        settings: MarkSettings,
+        original: Classifier,
+        source: DataSource,
+        trainer: Trainer,
     ) -> None:
         self._method = method
-        self._job, self._held_out = prepare(settings, original, trainer)
+        self._job, self._held_out = prepare(settings, original, source, trainer)
         self.depends_on, self.score_name = self._job.training, method.score_name
         self.shape: Shape | None = self._job.images.shape
 
@@ -103,10 +108,15 @@ class UntrainedCopy:
     score_name = WEIGHTS_SCORE_NAME
     depends_on: tuple[object, ...] = ()
 
-    def __init__(self, settings: MarkSettings, start: Classifier, sha256: str) -> None:
+    def __init__(
+        self, settings: MarkSettings, start: Classifier, source: DataSource | None, sha256: str
+    ) -> None:
         self._settings, self._start, self._sha256 = settings, start, sha256
         self._limit = USUAL_LOSS if settings.max_loss is None else settings.max_loss
-        self._images, self.shape = sample_to_check(settings, start), start.spec.input_shape
+        if settings.val_data is not None:
+            source = start.open_data(settings.val_data)
+        self._images = _sample_to_check(source, settings.split) if source else None
+        self.shape, self._from_owners_copy = start.spec.input_shape, False
         self._strength, self._kept, self._before = 1.0, 0, 0
         if (images := self._images) is not None:
             client, self.shape = Client(start), images.shape
@@ -120,16 +130,16 @@ class UntrainedCopy:
         return untrained_arrays(self._start, self._settings)
 
     def outlook(self, key: Key) -> str:
-        carried = key.model_sha256 != self._sha256 and coins_carried(self._start, key).any()
         by_queries = (
             "queries will show only that it is yours, and not whose copy it is"
-            if carried and has_probes(key.arrays)
+            if self._from_owners_copy and has_probes(key.arrays)
             else "without training, it will not show at a URL, or in a model distilled from it"
         )
         return f"the mark will show {_IN_THE_FILE}; {by_queries}"
 
     def embed(self, key: Key) -> Classifier:
         carried = None if key.model_sha256 == self._sha256 else coins_carried(self._start, key)
+        self._from_owners_copy = carried is not None and bool(carried.any())
         for strength in _STRENGTHS:
             marked, self._strength = with_coins(self._start, key, strength, carried), strength
             if self._images is not None:
@@ -163,10 +173,7 @@ class UntrainedCopy:
         return Checked(found, None if self._within_limit() else cost, figures, tuple(notes))
 
 
-def sample_to_check(settings: MarkSettings, model: Classifier) -> Images | None:
-    if (data := settings.data if settings.val_data is None else settings.val_data) is None:
-        return None
-    images = model.open_data(data).load(settings.split, FOR_TESTING)
-    return limited(images, min(_MOST_IMAGES, math.ceil(_MOST_PIXELS / images.dimension)))[
-        0
-    ].cached()
+def _sample_to_check(source: DataSource, split: str | None) -> Images:
+    images = source.load(split, FOR_TESTING)
+    sample, _ = limited(images, min(_MOST_IMAGES, math.ceil(_MOST_PIXELS / images.dimension)))
+    return sample.cached()

@@ -88,9 +88,10 @@ def mark(settings: MarkSettings) -> MarkResult:
     original = as_classifier(settings.model, settings.device)
     model_sha256, trained = weights_sha256(original, "mark"), trains(settings, original)
     file, path = KeyFile(Path(settings.key), settings.passphrase), None
+    source = None if settings.data is None else original.open_data(settings.data)
     if (out := settings.out) is not None:
-        data = None if settings.data is None else original.open_data(settings.data).path
-        path = group.from_leader(lambda: check_copy_output(original, out, [file.path, data]))
+        inputs = file.path, source.path if source else None
+        path = group.from_leader(lambda: check_copy_output(original, out, inputs))
 
     def read_key() -> Key:
         key = file.read()
@@ -125,9 +126,9 @@ def mark(settings: MarkSettings) -> MarkResult:
     group.from_leader(lambda: read_key().id if reused else check_output(file.path))
     trainer = Trainer(original.runtime.device, seed, path, group)
     copy = (
-        TrainedCopy(method, settings, original, trainer)
-        if trained
-        else UntrainedCopy(settings, original, model_sha256)
+        TrainedCopy(method, settings, original, source, trainer)
+        if trained and source
+        else UntrainedCopy(settings, original, source, model_sha256)
     )
     group.require_same("model, data and options", (*copy.depends_on, method.name, name))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from certmark.data.holdout import divide, every_nth
 from certmark.data.images import Images
+from certmark.data.loading import DataSource
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
@@ -66,9 +67,9 @@ def untrained_arrays(model: Classifier, settings: MarkSettings) -> Arrays:
     )
 
 
-def prepare(settings: MarkSettings, model: Classifier, trainer: Trainer) -> tuple[Job, HeldOut]:
-    assert settings.data is not None
-    source = model.open_data(settings.data)
+def prepare(
+    settings: MarkSettings, model: Classifier, source: DataSource, trainer: Trainer
+) -> tuple[Job, HeldOut]:
     division = labelled(divide(source, settings.split), "mark")
     report, reported_on, tuned_on = division.held_out, division.description, None
     if len(report) < _FEWEST_HELD_OUT:

@@ -125,7 +125,7 @@ def open_suspect(
     """Its weights will be read if it shows them, and the `key` has coins there."""
     model, reads_weights = None, False
     if key and has_weight_coins(key.arrays):
-        if not queries_only:
+        if not (queries_only or labels_only):
             model, reads_weights = _with_any_weights(settings)
         if not reads_weights:
             Parts.of(key.arrays)  # refuses a key that has no probes

@@ -1,11 +1,11 @@
 """A file whose weights can be read, though it cannot be run."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
 from certmark.data.images import Batch
 from certmark.errors import InputError
+from certmark.files import file_sha256
 from certmark.models.runtimes import Runtime
 
 
@@ -17,8 +17,7 @@ class BareWeights(Runtime):
 
     @property
     def sha256(self) -> str:
-        with self._path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(self._path)
 
     def run(self, batch: Batch) -> Any:
         raise InputError(str(self.obstacle))
