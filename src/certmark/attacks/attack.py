@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -23,19 +23,21 @@ from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.loading import as_classifier
+from certmark.models.weight_tensors import shows_weights
 from certmark.progress import log
 from certmark.randomness import digest
 from certmark.settings import job
 from certmark.settings.evaluation import AttackSettings
 from certmark.training.train import labelled
-from certmark.training.trainable import has_weights
+from certmark.training.trainable import has_weights, require_module
 from certmark.watermark.key_file import open_key
+from certmark.watermark.parts import has_weight_coins
 from certmark.watermark.schemes import scheme_of_key
+from certmark.watermark.tracing import trace_weights
 from certmark.watermark.tuning import measured_accuracy
 from certmark.watermark.verify import UNPROVED_NOTE, verify
 
 _FEWEST_IMAGES = 64
-_OTHER_TASK = "accuracy is on the new classes; the mark is about the old, so nothing can be shown"
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def attack(settings: AttackSettings) -> AttackResult:
             f"attack would send {address} many thousands of queries, with no budget; "
             "give the model's own file, or test the endpoint with `verify`"
         )
-    names, notes = _choose(settings.attacks, marked)
+    names, notes = _choose(settings, marked)
     own_arch = marked.card and marked.card.architecture
     arch = settings.arch or ("lenet" if own_arch == "small-cnn" else "small-cnn")
     check_architecture(arch)
@@ -112,9 +114,16 @@ def attack(settings: AttackSettings) -> AttackResult:
     sets = labelled_third, replace(unlabelled, labels=None), other, test.cached()
     epochs, use_scores, seed = settings.epochs, settings.use_scores, settings.seed
     subject = version("certmark"), marked.identity, marked.spec, key.checksum
+    pretrained, fresh, learnt = None, None, dict[str, float]()
+    if settings.pretrained is not None:
+        require_module(pretrained := as_classifier(settings.pretrained, device), "--pretrained")
+    if settings.probes is not None:
+        fresh = marked.open_data(settings.probes, labels=False).load(None, FOR_TRAINING).cached()
+    later = pretrained and pretrained.identity, fresh and fresh.fingerprint, settings.queries
     plan = (
         (*subject, arch, epochs, alpha, use_scores, seed),
         [each and each.fingerprint for each in sets],
+        *[later] * any(later),
     )
     run = digest(repr(plan)).hex()[:16]  # stored trials are found by this
     done = earlier.jobs.get(run, {}) if marked.identity else {}
@@ -129,7 +138,12 @@ def attack(settings: AttackSettings) -> AttackResult:
             queries_only=True,
             scheme=method,
             device=device,
+            images=fresh,
+            queries=settings.queries,
         )
+        evidence: dict[str, float] = {each.kind: each.log10_p for each in found.evidence}
+        if has_weight_coins(key.arrays) and shows_weights(surrogate.model):
+            evidence["weights"] = trace_weights(key, surrogate.model, key.slots).log10_p or 0
         return Outcome(
             name=name,
             accuracy=measured_accuracy(
@@ -139,16 +153,18 @@ def attack(settings: AttackSettings) -> AttackResult:
             score=found.score,
             match=found.match,
             seconds=round(seconds, 1),
-            note=_OTHER_TASK if surrogate.test else None,
+            evidence=evidence,
+            other_task=surrogate.test is not None,
         )
 
+    more = division.train, pretrained, learnt
     for name in (name for name in names if name not in done):
         log.info("Attack: %s", name)
         with _scratch(path if marked.identity else None, run, name) as scratch:
             start = time.perf_counter()
             try:
                 surrogate = ATTACKS[name].run(
-                    Thief(marked, *sets, arch, epochs, seed, device, scratch)
+                    Thief(marked, *sets, arch, epochs, seed, device, scratch, *more)
                 )
             except CertmarkError as error:  # the other attacks still have something to tell
                 done[name] = Outcome.failed(name, error, time.perf_counter() - start)
@@ -173,9 +189,14 @@ def attack(settings: AttackSettings) -> AttackResult:
     )
 
 
-def _choose(attacks: Sequence[str] | None, model: Classifier) -> tuple[list[str], list[str]]:
-    trainable = has_weights(model)
-    possible = [name for name, row in ATTACKS.items() if trainable or not row.needs_weights]
+def _choose(settings: AttackSettings, model: Classifier) -> tuple[list[str], list[str]]:
+    attacks, trainable = settings.attacks, has_weights(model)
+    possible = [
+        name
+        for name, row in ATTACKS.items()
+        if (trainable or not row.needs_weights)
+        and (settings.pretrained is not None or not row.needs_pretrained)
+    ]
     if attacks is None:
         return possible, [] if trainable else ["attacks on weights need a PyTorch model"]
     names = list(
@@ -184,6 +205,8 @@ def _choose(attacks: Sequence[str] | None, model: Classifier) -> tuple[list[str]
     for name in names or [""]:
         if name not in ATTACKS:
             raise InputError(f"unknown attack {name!r}; choose from {', '.join(ATTACKS)}")
+        if name not in possible and ATTACKS[name].needs_pretrained:
+            raise InputError(f"{name} needs a model to train; give --pretrained")
         if name not in possible:
             raise InputError(f"{name} changes weights, so it needs a PyTorch model")
     return names, []

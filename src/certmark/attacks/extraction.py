@@ -1,21 +1,27 @@
 """Attacks that train a new model on the stolen one's answers, and keep none of its weights."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch.nn import functional
 
 from certmark.attacks.fine_tuning import reset, stolen
 from certmark.attacks.thief import Surrogate, Thief
+from certmark.attacks.tuned import BATCH_SIZE, trained, with_new_head, wrk
 from certmark.data.images import Images
 from certmark.data.procedural import pictures_in_blocks
+from certmark.data.views import Views
 from certmark.distillation.distil import distil
 from certmark.distillation.transfer_set import full_logits
-from certmark.models.client import Client
+from certmark.models.client import Client, settled
 from certmark.smoothing.harden import harden
 from certmark.training.hyperparameters import RATE_FROM_SCRATCH, Hyperparameters
-from certmark.training.supervised import new_classifier, teach
+from certmark.training.loop import steps_for
+from certmark.training.supervised import imitation_loss, new_classifier, teach
 
 _DATA_FREE_QUERIES = 2  # for each image that the other extractions ask about
+_VIEWS, _SOFT_EPOCHS, _TEMPERATURE, _RATE = 4, 2, 4, 3e-4
 _NOISE = "gaussian:0.25"
 
 
@@ -38,6 +44,33 @@ def retrain(
     logits = full_logits(answers, model) if soft else None
     chosen = Hyperparameters(thief.epochs, RATE_FROM_SCRATCH, None, mirror=False)
     return Surrogate(teach(student, taught, chosen, trainer, logits=logits))
+
+
+def into_pretrained(thief: Thief, *, soft: bool = True) -> Surrogate:
+    """On the scores of each image, or on the labels of it and of three crops."""
+    assert thief.pretrained is not None
+    own = replace(thief.unlabelled, labels=None)
+    images = own if soft else Images.of(Views(own, own.shape, _VIEWS * len(own), b"thief", 1))
+    answers = Client(thief.model).answers(images := images.cached())
+    targets, loss = (
+        torch.from_numpy(answers.labels),
+        partial[torch.Tensor](functional.cross_entropy),
+    )
+    if soft and (logits := full_logits(answers, thief.model)) is not None:
+        targets, loss = torch.from_numpy(logits), partial(imitation_loss, temperature=_TEMPERATURE)
+    spec = thief.pretrained.spec.updated({"input_shape": own.shape})
+    classes = thief.model.classes or int(answers.labels.max()) + 1
+    student = with_new_head(replace(thief.pretrained, spec=spec), images, targets, classes)
+    steps = steps_for(_SOFT_EPOCHS if soft else 1, len(images), BATCH_SIZE)
+    return Surrogate(
+        trained(thief, student, images, _RATE, steps=steps, targets=targets, loss=loss)
+    )
+
+
+def then_remove(thief: Thief) -> Surrogate:
+    """Extraction from scores, and then WRK on the copy."""
+    copy = (into_pretrained(thief) if thief.pretrained else retrain(thief, across=True)).model
+    return wrk(replace(thief, model=settled(copy, thief.labelled.batch(slice(2))), learnt={}))
 
 
 def knockoff(thief: Thief) -> Surrogate:

@@ -10,6 +10,7 @@ from certmark.data.images import Images, Indices
 from certmark.devices import seeded
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
+from certmark.models.runtimes.pytorch import copy_of
 from certmark.randomness import derive_seed, new_secret
 from certmark.training.augment import shift_and_mirror
 from certmark.training.loop import Forward, Schedule, steps_for
@@ -59,6 +60,18 @@ def last_layer(network: Trainable, images: Images) -> nn.Linear:
     if call is None:
         raise InputError("the model has no linear layer to call its last")
     return call[0]
+
+
+def with_last_layer(
+    model: Classifier, network: Trainable, images: Images, head: nn.Linear
+) -> Classifier:
+    """`network` is the `model`'s."""
+    old = last_layer(network, images)
+    name = next(name for name, part in network.module.named_modules() if part is old)
+    module = copy_of(network.module)
+    module.set_submodule(name, head.to(network.device))
+    changes = {"class_names": None, "outputs": "logits", "threshold": None}
+    return Classifier(model.runtime.with_module(module), model.spec.model_copy(update=changes))
 
 
 def reset(module: nn.Module, seed: int | None) -> None:

@@ -64,3 +64,10 @@ def rescale(images: Tensor, share: float = 0.75) -> Tensor:
     size = [max(1, round(share * side)) for side in images.shape[2:]]
     small = functional.interpolate(images, size, mode="bilinear", antialias=True)
     return functional.interpolate(small, images.shape[2:], mode="bilinear")
+
+
+def crop(images: Tensor, share: float = 0.875) -> Tensor:
+    """ImageNet's centre crop, once more."""
+    down, across = (max(1, round((1 - share) * side / 2)) for side in images.shape[2:])
+    middle = images[:, :, down:-down, across:-across]
+    return functional.interpolate(middle, images.shape[2:], mode="bilinear")

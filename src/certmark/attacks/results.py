@@ -27,6 +27,10 @@ class Outcome(Record):
     match: bool
     seconds: float
     note: str | None = None
+    evidence: dict[str, Log10P] = {}
+    """By kind. That in the weights needs the thief's file, and has no part in `log10_p`."""
+    other_task: bool = False
+    """Whether the accuracy is on other classes."""
 
     @staticmethod
     def failed(name: str, error: Exception, seconds: float) -> "Outcome":
@@ -39,7 +43,7 @@ class Outcome(Record):
             return "not judged"
         if self.match:
             return "survived"
-        loss = 0 if marked_accuracy is None else marked_accuracy - self.accuracy
+        loss = 0 if marked_accuracy is None or self.other_task else marked_accuracy - self.accuracy
         return "lost at a cost" if loss > BEARABLE_LOSS else "lost"
 
 

@@ -3,16 +3,25 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from certmark.attacks.fine_tuning import USUAL_RATE, last_layer, reset, stolen, tuned
+from certmark.attacks.fine_tuning import (
+    USUAL_RATE,
+    last_layer,
+    reset,
+    stolen,
+    tuned,
+    with_last_layer,
+)
 from certmark.attacks.thief import Surrogate, Thief
+from certmark.attacks.tuned import trained, with_new_head
 from certmark.data.holdout import every_nth
 from certmark.data.images import Images, Indices, to_levels
-from certmark.models.classifier import Classifier
-from certmark.models.runtimes.pytorch import copy_of
 from certmark.training.trainable import Trainable
+
+_RATE, _STEPS = 1e-4, 250
 
 
 @dataclass(frozen=True)
@@ -30,24 +39,34 @@ class _Posed:
         return np.where(pose == 0, pixels, np.where(pose == 1, pixels[:, :, ::-1], 255 - pixels))
 
 
-def transfer(thief: Thief) -> Surrogate:
-    """To the classes of the outside images, if they have labels."""
+def _other_task(thief: Thief) -> tuple[Images, Images, int]:
+    """Its test and training images and its classes: the outside images', if they have labels."""
     task = thief.outside
     if task is None or task.labels is None:
         task = Images.of(_Posed(thief.labelled), np.arange(len(thief.labelled)) % 3)
-    test, training = every_nth(task, 10)
-    classes = int(task.required_labels("attack").max()) + 1
+    return *every_nth(task, 10), int(task.required_labels("attack").max()) + 1
 
+
+def transfer(thief: Thief) -> Surrogate:
+    """The toolbox's way: a random last layer, and SGD."""
+    test, training, classes = _other_task(thief)
     network = stolen(thief)
-    old = last_layer(network, training)
-    name = next(name for name, part in network.module.named_modules() if part is old)
-    module, head = copy_of(network.module), nn.Linear(old.in_features, max(2, classes))
+    head = nn.Linear(last_layer(network, training).in_features, max(2, classes))
     reset(head, thief.seed)
-    module.set_submodule(name, head.to(network.device))
-    spec = thief.model.spec.model_copy(
-        update={"class_names": None, "outputs": "logits", "threshold": None}
-    )
-    model = Classifier(thief.model.runtime.with_module(module), spec)
+    model = with_last_layer(thief.model, network, training, head)
     return Surrogate(
         tuned(thief, Trainable(model, training), rate=10 * USUAL_RATE, images=training), test=test
     )
+
+
+def linear_transfer(thief: Thief) -> Surrogate:
+    test, training, classes = _other_task(thief)
+    labels = torch.from_numpy(training.required_labels("attack"))
+    return Surrogate(with_new_head(thief.model, training, labels, classes), test=test)
+
+
+def full_transfer(thief: Thief) -> Surrogate:
+    """After a new last layer, all layers and their statistics are tuned."""
+    test, training, _ = _other_task(thief)
+    model = linear_transfer(thief).model
+    return Surrogate(trained(thief, model, training, _RATE, steps=_STEPS, batch_size=16), test=test)

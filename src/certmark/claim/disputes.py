@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Literal
 
 from certmark.claim.chain import Chain, Check, Trust, follow
-from certmark.claim.judging import JudgeResult, committed_test, conclude, lack_of_coins
+from certmark.claim.judging import (
+    JudgeResult,
+    committed_plans,
+    committed_test,
+    conclude,
+    lack_of_coins,
+)
 from certmark.claim.record import Claim
 from certmark.errors import InputError
 from certmark.files import PathLike
@@ -22,6 +28,7 @@ from certmark.settings.watermark import Querying
 from certmark.urls import is_url
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
+from certmark.watermark.scheme import Plan
 from certmark.watermark.verify import open_suspect
 
 _NAMES = "first", "second"
@@ -69,8 +76,10 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
     for name, side, other in zip(_NAMES, sides, sides[::-1], strict=True):
         asking = Querying(other.original, device=device)
         suspect = open_suspect(asking, side.claim.terms.labels_only, key=side.chain.key)
-        verdict = None if broken else committed_test(side.claim, side.chain, suspect, alpha / 2)
-        if not broken and (lack := lack_of_coins(side.claim, side.chain, suspect, alpha / 2)):
+        test, verdict = (side.claim, side.chain, suspect, alpha / 2), None
+        if not broken:
+            verdict = committed_test(*test, committed_plans(*test, Plan()))
+        if not broken and (lack := lack_of_coins(*test)):
             small.append(f"the {name} claim could not be upheld: {lack}")
         result = conclude(side.claim, side.chain, verdict)
         untested = broken and side.chain.key is not None

@@ -1,5 +1,6 @@
 """`claim judge`: check the chain, derive the coins again, and query the suspect."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,13 @@ from certmark.settings import job
 from certmark.settings.claims import JudgeSettings
 from certmark.watermark.evidence import count_statistics
 from certmark.watermark.key_file import open_key
-from certmark.watermark.parts import Parts, has_probes
+from certmark.watermark.parts import Parts
+from certmark.watermark.planning import plan_of
 from certmark.watermark.scheme import Plan
-from certmark.watermark.schemes.unlearning import Unlearning
+from certmark.watermark.schemes.unlearning import Unlearning, kinds_of, reserved_coins, usual_coins
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.verify import (
     VerifyResult,
-    add_decoys,
     keeping_answers,
     open_suspect,
     verdict,
@@ -34,7 +35,9 @@ _SUPPLIED_NOTE = (
     "images or labels that they supplied, chose or cleaned after that; ask whether such data "
     "reached the suspect's training, for an honest model would then match too"
 )
-_DECOYS_NOTE = "p holds only if the decoys did not come from the owner, who knows the coins"
+_CHOSEN_NOTE = (
+    "p holds only if any decoys and --images did not come from the owner, who knows the coins"
+)
 
 
 @dataclass(frozen=True)
@@ -70,19 +73,23 @@ def judge(settings: JudgeSettings) -> JudgeResult:
     if lack := lack_of_coins(held, chain, suspect, alpha):
         raise InputError(f"no suspect could be accused: {lack}")
     suspect.adapts = True
-    probes = add_decoys(suspect, settings, chain.key, "judge")
+    plans = committed_plans(
+        held, chain, suspect, alpha, plan_of(settings, chain.key, suspect, "judge")
+    )
     with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
-        return conclude(held, chain, committed_test(held, chain, suspect, alpha, probes))
+        return conclude(held, chain, committed_test(held, chain, suspect, alpha, plans))
 
 
 def lack_of_coins(claim: Claim, chain: Chain, suspect: Suspect, alpha: float) -> str | None:
     """With too few, the probes would be shown for nothing, and a copy be called no evidence."""
     assert chain.key is not None
-    if suspect.reads_weights:  # they have coins enough for any α
+    arrays = chain.key.arrays
+    kinds = kinds_of(arrays, suspect.may_see_private)
+    if suspect.reads_weights or not kinds:  # weights have coins enough for any α
         return None
-    single, broad, _ = Parts.of(chain.key.arrays).coins
-    coins, fewest = single + broad, _fewest_coins(claim, chain, alpha, tests=1, broad=broad > 0)
-    if coins >= fewest:
+    coins = max(usual_coins(arrays, each) for each in kinds)
+    broad = "private" in kinds and Parts.of(arrays).broad is not None
+    if coins >= (fewest := _fewest_coins(claim, chain, alpha, len(kinds), broad=broad)):
         return None
     return f"this --alpha and --registrations need {fewest} coins, and the mark has {coins}"
 
@@ -92,23 +99,32 @@ def _fewest_coins(claim: Claim, chain: Chain, alpha: float, tests: int, *, broad
     return fewest_coins(needed, count_statistics(scores=not claim.terms.labels_only, broad=broad))
 
 
-def committed_test(
-    claim: Claim, chain: Chain, suspect: Suspect, alpha: float, probes: int | None = None
-) -> VerifyResult:
+def committed_plans(
+    claim: Claim, chain: Chain, suspect: Suspect, alpha: float, plan: Plan
+) -> list[Plan]:
     """The reserve goes first, before an endpoint can recognise a probe that it has seen."""
-    key, method = chain.key, Unlearning()
-    assert key is not None
+    assert chain.key is not None
+    arrays, method = chain.key.arrays, Unlearning()
+    if not suspect.can_be_asked(arrays):
+        return []
+    kinds, plans = kinds_of(arrays, suspect.may_see_private), []
     fewest = partial(_fewest_coins, claim, chain, alpha, broad=False)
-    kept = Parts.of(key.arrays).reserve if has_probes(key.arrays) else None
-    reserved = kept.coins + len(kept.controls) if kept and kept.coins >= fewest(2) else 0
-    others = None if probes is None else probes - reserved
-    plans = [Plan(reserve=True)] * bool(reserved)
-    plans.append(Plan(probes=others, fewest_coins=fewest(len(plans) + 1)))
-    tries = SOURCES * chain.registrations
-    found = verdict(method, key, suspect, plans, range(claim.terms.slots), alpha, tries)
-    warnings = (_SUPPLIED_NOTE, *[_DECOYS_NOTE] * bool(found.decoys)) if found.match else ()
-    warnings += (_FILE_NOTE,) * (found.match and suspect.reads_weights)
-    return replace(found, notes=found.notes + warnings)
+    if any(reserved_coins(arrays, each) >= fewest(len(kinds) + 1) for each in kinds):
+        plans = method.plans(arrays, suspect, replace(plan, reserve=True, probes=None))
+    left = None if plan.probes is None else plan.probes - sum(each.probes or 0 for each in plans)
+    rest = replace(plan, probes=left, fewest_coins=fewest(max(1, len(kinds) + len(plans))))
+    return plans + method.plans(arrays, suspect, rest)
+
+
+def committed_test(
+    claim: Claim, chain: Chain, suspect: Suspect, alpha: float, plans: Sequence[Plan]
+) -> VerifyResult:
+    assert chain.key is not None
+    slots, tries = range(claim.terms.slots), SOURCES * chain.registrations
+    found = verdict(Unlearning(), chain.key, suspect, plans, slots, alpha, tries)
+    chosen = found.decoys or any(each.images is not None for each in plans)
+    warnings = _SUPPLIED_NOTE, *[_CHOSEN_NOTE] * bool(chosen), *[_FILE_NOTE] * suspect.reads_weights
+    return replace(found, notes=found.notes + warnings * found.match)
 
 
 def conclude(claim: Claim, chain: Chain, verdict: VerifyResult | None) -> JudgeResult:

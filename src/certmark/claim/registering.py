@@ -31,9 +31,9 @@ from certmark.settings.watermark import USUAL_ALPHA, MarkSettings, NewKey
 from certmark.urls import is_url
 from certmark.watermark.key import MOST_SLOTS, Key, Registration
 from certmark.watermark.key_file import KeyFile
-from certmark.watermark.parts import Parts, has_probes, without_weight_coins
+from certmark.watermark.parts import require_answers, without_weight_coins
 from certmark.watermark.recipients import slot_record
-from certmark.watermark.schemes.unlearning import Unlearning
+from certmark.watermark.schemes.unlearning import Unlearning, kinds_of, usual_coins
 
 _SPARE_COINS = 8  # for coins that the model does not follow, and for several statistics
 
@@ -62,7 +62,13 @@ def commit(settings: CommitSettings) -> Registered:
     `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
     """
     from certmark.training.trainer import Trainer
-    from certmark.watermark.preparing import prepare, trains, untrained_arrays, weights_sha256
+    from certmark.watermark.preparing import (
+        images_given,
+        prepare,
+        trains,
+        untrained_arrays,
+        weights_sha256,
+    )
 
     judge, beacon, slots = settings.judge, settings.beacon, 1 + settings.recipients
     if (judge is None) == (beacon is None):
@@ -81,12 +87,14 @@ def commit(settings: CommitSettings) -> Registered:
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
     marking, shape = MarkSettings(**shared), original.spec.input_shape
     if trains(marking, original):
-        assert settings.data is not None
-        source = original.open_data(settings.data)
+        source = images_given(marking, original)
+        assert source is not None
         prepared, _ = prepare(marking, original, source, Trainer(original.runtime.device))
+        prepared = replace(prepared, keeps_private=settings.send_private)
         arrays, shape = Unlearning().select(prepared), prepared.images.shape
         if settings.labels_only:  # no judge would read them, so no copy may rest on them
             arrays = without_weight_coins(arrays)
+            require_answers(arrays)
     elif settings.labels_only:
         raise InputError("--labels-only needs a mark that is trained: a PyTorch model, and --data")
     else:
@@ -127,10 +135,11 @@ def _require_new(claim: Path) -> None:
 
 
 def _needed_evidence(key: Key, slots: int, *, by_beacon: bool) -> float:
-    """From the test of all probes but the reserve, even if it gets only half of the usual α."""
-    needed = needed_log10_p(USUAL_ALPHA, slots, usual_registrations(by_beacon=by_beacon), tests=2)
+    """From one kind of coin, which shares the usual α with the others and with the reserve."""
+    kinds, registrations = kinds_of(key.arrays), usual_registrations(by_beacon=by_beacon)
+    needed = needed_log10_p(USUAL_ALPHA, slots, registrations, tests=2 + len(kinds))
     fewest = fewest_coins(needed) + _SPARE_COINS
-    if has_probes(key.arrays) and Parts.of(key.arrays).single.coins < fewest:
+    if kinds and kinds[0] != "learnt" and usual_coins(key.arrays, kinds[0]) < fewest:
         raise InputError(f"a judge could not uphold so small a mark; give --coins {fewest} or more")
     return needed
 

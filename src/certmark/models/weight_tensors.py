@@ -118,6 +118,11 @@ def graph_with(graph: bytes, changed: WeightTensors) -> bytes:
 
 
 def _learnt(model: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    return ((name, tensor) for _, name, tensor in weighted_nodes(model))
+
+
+def weighted_nodes(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, str, TensorProto]]:
+    """Each layer with its weights and their name, from the input onwards."""
     held, seen = {each.name: each for each in model.graph.initializer}, set()
     for node in model.graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -127,4 +132,4 @@ def _learnt(model: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
         for name in node.input[:2] if node.op_type in _TAKE_WEIGHTS else ():
             if name in held and held[name].data_type in _FLOATS and id(held[name]) not in seen:
                 seen.add(id(held[name]))
-                yield name, held[name]
+                yield node, name, held[name]

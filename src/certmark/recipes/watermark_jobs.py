@@ -23,7 +23,6 @@ from certmark.watermark.mark import MarkResult, mark
 from certmark.watermark.scheme import Arrays, Finding
 from certmark.watermark.schemes.ptynet import PtyNet
 from certmark.watermark.schemes.published import Published
-from certmark.watermark.schemes.unlearning import TILT_STEP
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.verify import VerifyResult, verify
 
@@ -83,7 +82,7 @@ class Marked(Job):
         """PTYNet's file is a graph, which no thief could train, so its key makes it again."""
         return self._mark(lab, None).model if self.scheme == PtyNet.name else lab.model(self)
 
-    def _mark(self, lab: Lab, out: Path | None, tilt: float = 1) -> MarkResult:
+    def _mark(self, lab: Lab, out: Path | None) -> MarkResult:
         return mark(
             lab.model(self.owner),
             lab.open(self.owner.data).splits,
@@ -93,25 +92,14 @@ class Marked(Job):
             scheme=self.scheme,
             steps=self.steps,
             max_loss=self.max_loss,
-            tilt=tilt,
             seed=self.seed,
             device=lab.device,
         )
 
-    def _mark_as_advised(self, lab: Lab) -> tuple[MarkResult, str | None]:
-        """An owner would try again once, with a smaller tilt. The row then says so."""
-        try:
-            return self._mark(lab, lab.model(self)), None
-        except RunError as error:
-            if "--tilt" not in str(error):
-                raise
-            note = f"a second try, after {str(error).partition(';')[0]}"
-        return self._mark(lab, lab.model(self), 1 - TILT_STEP), note
-
     def run(self, lab: Lab) -> Figures:
         images, gauge = lab.open(self.owner.data), self.gauge()
         try:
-            result, note = self._mark_as_advised(lab)
+            result = self._mark(lab, lab.model(self))
         except (InputError, RunError) as error:
             if not any(words in str(error) for words in _REFUSALS):
                 raise
@@ -119,7 +107,6 @@ class Marked(Job):
         before = self.examine(lab, lab.model(self.owner), gauge)
         assert result.accuracy_before is not None and result.accuracy_after is not None
         figures = self.examine(lab, result.model, gauge) | {
-            "note": note,
             "accuracy": result.accuracy_after,
             "loss": result.accuracy_before - result.accuracy_after,
             "t unmarked": before.get("t"),

@@ -43,7 +43,7 @@ class Spread(BaseModel):
 
 
 class Evidence(BaseModel):
-    kind: Literal["weights", "answers"]
+    kind: Literal["weights", "memorised", "learnt", "private", "answers"]
     log10_p: Log10P
 
 

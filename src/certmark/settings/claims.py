@@ -56,6 +56,9 @@ class CommitSettings(_Randomness, NewKey):
     ] = 30
     recipients: Annotated[int, Option("N", "The most that there will be.")] = 0
     labels_only: LabelsOnly = False
+    send_private: Annotated[
+        bool, Option("", "Let the key, which the judge will need, hold training images.")
+    ] = False
 
 
 class CommitCommand(CommitSettings):

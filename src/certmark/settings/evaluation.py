@@ -62,6 +62,15 @@ class AttackSettings(Speed, Long):
         Option("MODEL", "An unmarked model to test too. May be repeated.", kind=list[str]),
     ] = ()
     arch: Annotated[str | None, Option("NAME", "The other architecture to extract into.")] = None
+    pretrained: Annotated[
+        "ModelLike | None", Option("MODEL", "A pretrained model to extract into, as timm:NAME.")
+    ] = None
+    probes: Annotated[
+        "DataLike | None", Option("DATA", "Images that neither side trained on, to verify with.")
+    ] = None
+    queries: Annotated[
+        int | None, Option("N", "The most that one verification may send.", at_least(1))
+    ] = None
     epochs: Annotated[int, Option("N", "Passes in an extraction.", at_least(1))] = 20
     alpha: Alpha = 1e-6
     use_scores: Annotated[bool, Option("", "Verify from scores too, not from labels alone.")] = (

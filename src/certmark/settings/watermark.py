@@ -46,8 +46,12 @@ class NewKey(Speed, Long):
     key: KeyPath
     val_data: Annotated["DataLike | None", Option("DATA", "Labelled images to tune on.")] = None
     split: Split = None
+    probes: Annotated[
+        "DataLike | None", Option("DATA", "Images of the task that anyone may see, to ask about.")
+    ] = None
     coins: Annotated[
-        int | None, Option("N", "Single coins. More cost more. Default: up to 768.")
+        int | None,
+        Option("N", "More cost more. Default: 256, or up to 768 on small labelled pictures."),
     ] = None
     reserve: Annotated[
         int | None,
@@ -96,9 +100,7 @@ class MarkSettings(NewKey):
     ] = None
     tilt: Annotated[
         float,
-        Option(
-            "SHARE", "Of the broad coins' usual strength, if they cost too much.", between(0, 1)
-        ),
+        Option("SHARE", "Of the usual strength of the offsets that a copy learns.", between(0, 1)),
     ] = 1.0
     steps: Annotated[
         int | None,
@@ -122,8 +124,15 @@ class Querying(Speed, Long):
     _: KW_ONLY
     alpha: Alpha = USUAL_ALPHA
     send_private: Annotated[
-        bool, Option("", "Let a URL see the probes, which are training images, and any decoys.")
+        bool, Option("", "Let a URL see private images: the key's, decoys or --images.")
     ] = False
+    images: Annotated[
+        "DataLike | None",
+        Option("DATA", "Fresh images of the task to ask about. They show a distilled copy best."),
+    ] = None
+    check: Annotated[
+        int, Option("N", "The number of this check. Each has new probes, and α/N².", at_least(1))
+    ] = 1
     decoys: Annotated[
         "DataLike | None", Option("DATA", "Other images of the kind, to hide the probes among.")
     ] = None

@@ -41,12 +41,14 @@ class Trainer:
         schedule: Schedule,
         task: str,
         *depends_on: object,
+        optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         """A later run resumes only if all that the result `depends_on` is the same."""
         beside = self.out if self.group.leads else None
         self._checkpoints.append(Checkpoint.beside(beside, task, self.seed, *depends_on))
         how = {"task": task, "checkpoint": self._checkpoints[-1], "seed": self.seed}
-        fit(network, objective, rows, schedule, group=self.group, **how)  # type: ignore[arg-type]
+        how |= {"group": self.group, "optimizer": optimizer}
+        fit(network, objective, rows, schedule, **how)  # type: ignore[arg-type]
 
     def finish(self, model: Classifier | None) -> None:
         """Write any model, after which nothing is left to resume."""

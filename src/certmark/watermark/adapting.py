@@ -38,6 +38,7 @@ def find_convention(
     others: Sequence[Convention],
     own: Answers,
     labels: Indices,
+    least_right: float = 0,
 ) -> Convention:
     """The best of `others` on the controls, if it clearly beats the suspect's `own` answers."""
 
@@ -51,7 +52,8 @@ def find_convention(
         rest = slice(_FIRST_HEAT, None)
         heats = [(each, Answers.join([first, ask(each, rest)])) for each, first in heats]
     best = max(heats, key=merit)
-    return best[0] if merit(best)[0] - merit(({}, own))[0] >= _CLEAR_GAIN * len(labels) else {}
+    needed = max(merit(({}, own))[0] + _CLEAR_GAIN * len(labels), least_right * len(labels))
+    return best[0] if merit(best)[0] >= needed else {}
 
 
 def _count_right(said: Indices, labels: Indices) -> int:

@@ -1,45 +1,59 @@
 """Making a marked copy, with training or without, and measuring what it cost."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from certmark.data.images import Images, Shape
+from certmark.data.images import Images, Indices, Shape
 from certmark.data.loading import FOR_TESTING, DataSource
 from certmark.data.sampling import limited
+from certmark.errors import InputError
+from certmark.models.accuracy import accuracy
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.settings.watermark import MarkSettings, Querying
 from certmark.training.trainer import Trainer
+from certmark.watermark.cost import Costs, part_way
 from certmark.watermark.in_weights import coins_carried, with_coins
 from certmark.watermark.key import Arrays, Key
-from certmark.watermark.parts import has_probes, has_weight_coins, single_probes
+from certmark.watermark.outlook import IN_THE_FILE, outlook
+from certmark.watermark.parts import has_weight_coins, shows_in_answers
 from certmark.watermark.preparing import prepare, untrained_arrays
-from certmark.watermark.scheme import USUAL_LOSS, Plan, Scheme
-from certmark.watermark.tracing import WEIGHTS_SCORE_NAME, Trace, trace, trace_weights
-from certmark.watermark.tuning import allowed_errors, count_right
+from certmark.watermark.scheme import USUAL_LOSS, Kind, Plan, Scheme
+from certmark.watermark.schemes.unlearning import Unlearning, kinds_of, reserved_coins
+from certmark.watermark.tracing import Evidence, Trace, trace, trace_weights
+from certmark.watermark.tuning import allowed_errors
 from certmark.watermark.verify import open_suspect
 
 _MOST_IMAGES, _MOST_PIXELS = 2000, 2**24  # 111 photos, so that a copy takes seconds
 _STRENGTHS = 1, 0.5, 0.25
 
-_IN_THE_FILE = "in a copy's file, even one that was tuned, pruned, quantised or given other classes"
+_SHARES = 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0
+_LEARNT_PROBES = 250
 
 
 @dataclass(frozen=True)
 class Checked:
-    """What was found of a finished copy."""
+    """A finished copy, and what was found of it."""
 
+    model: Classifier
+    kind: Kind
     found: Trace
-    """From its labels, or from its weights if it was not trained."""
-    too_costly: str | None
+    """From its answers, or from its weights if those cannot show it."""
+    failure: str | None
     figures: dict[str, Any]
     """Fields of `MarkResult`."""
     notes: tuple[str, ...]
 
 
+def _weakness(found: Trace, needed: float, cure: str) -> str | None:
+    if found.log10_p is None or found.log10_p <= needed:
+        return None
+    return f"the mark did not take (p = 1e{math.ceil(found.log10_p)}): {cure}"
+
+
 class TrainedCopy:
-    to_strengthen = "try more --steps"
+    """One that is made with images, so that queries show its mark."""
 
     def __init__(
         self,
@@ -49,63 +63,101 @@ class TrainedCopy:
         source: DataSource,
         trainer: Trainer,
     ) -> None:
-        self._method = method
+        self._method, self._is_default = method, isinstance(method, Unlearning)
         self._job, self._held_out = prepare(settings, original, source, trainer)
-        self.depends_on, self.score_name = self._job.training, method.score_name
+        self.depends_on = self._job.training
         self.shape: Shape | None = self._job.images.shape
 
     def select(self) -> Arrays:
-        return self._method.select(self._job)
+        arrays = self._method.select(self._job)
+        if self._is_default and not shows_in_answers(arrays):
+            raise InputError(
+                "the model has no layer that can carry a mark for queries; give --steps 0 to mark "
+                "only its weights"
+            )
+        return arrays
 
     def outlook(self, key: Key) -> str | None:
-        if not has_weight_coins(key.arrays):
-            return None
-        extraction = "" if self._method.caveats(key.arrays) else ", or was distilled from one"
-        return (
-            f"the mark will show {_IN_THE_FILE}; and in the answers of one that keeps its classes, "
-            f"and was tuned gently or pruned{extraction}"
-        )
+        return outlook(key.arrays, self._job.public is not None) if self._is_default else None
 
     def embed(self, key: Key) -> Classifier:
         return self._method.embed(self._job, key)
 
-    def check(self, marked: Classifier, key: Key) -> Checked:
-        job, held_out, method = self._job, self._held_out, self._method
-
-        def examine(model: Classifier, *, reserve: bool = False) -> Trace:
-            suspect = open_suspect(Querying(model, device=job.settings.device), labels_only=True)
-            return trace(method, key, suspect, [Plan(reserve=reserve)], [key.slot], 1)
-
-        report, found, too_costly = held_out.images, examine(marked), None
-        right, proved = count_right(marked, report), found.log10_p is not None
-        limit = job.max_loss if proved or job.settings.max_loss is not None else 1
-        if round(held_out.accuracy * len(report)) - right > allowed_errors(limit, report):
-            too_costly = (
-                f"marking took accuracy from {held_out.accuracy:.2%} to {right / len(report):.2%}, "
-                f"more than --max-loss {limit:g} allows: {method.to_cost_less(job, key.arrays)}"
+    def check(self, marked: Classifier, key: Key, needed: float) -> Checked:
+        job, held_out = self._job, self._held_out
+        whole, share, (cost, answers) = marked, 1.0, self._cost(marked)
+        if self._is_default and cost > job.max_loss:
+            start = with_coins(job.model, key)
+            for share in _SHARES:
+                cost, answers = self._cost(marked := part_way(start, whole, share))
+                if cost <= job.max_loss:
+                    break
+        traces = self._examine(marked, key)
+        kind = min(traces, key=lambda each: traces[each].log10_p or 0)
+        found, figures, notes = traces[kind], self._figures(answers), list[str]()
+        if share < 1:
+            notes.append(
+                f"to keep to --max-loss on the reported images, the mark is {share:.0%} as strong, "
+                "so their figure flatters it a little"
             )
-        figures: dict[str, object] = {
-            "accuracy_before": held_out.accuracy,
-            "accuracy_after": right / len(report),
-            "images": len(report),
-            "reported_on": held_out.reported_on,
-            "tuned_on": held_out.tuned_on,
-            "score_before": None if proved else examine(job.model).score,
-        }
-        if single_probes(key.arrays)[1:]:
-            figures["reserve_log10_p"] = examine(marked, reserve=True).log10_p
+        if failure := _weakness(found, needed, "try more --steps"):
+            at_first = self._examine(whole, key).values() if share < 1 else ()
+            if any(not _weakness(each, needed, "") for each in at_first):
+                failure = f"within --max-loss {job.max_loss:g}, queries barely show the mark"
+                if has_weight_coins(key.arrays):
+                    notes.append(f"{failure}; allow more, or give more held-out images")
+                    failure = None
+        if cost > job.max_loss and (found.log10_p is not None or job.settings.max_loss is not None):
+            failure = f"marking cost {cost:.2%}, more than --max-loss {job.max_loss:g} allows"
+        if found.log10_p is None:
+            figures["score_before"] = self._examine(job.model, key)[kind].score
+        if self._is_default and any(reserved_coins(key.arrays, e) for e in kinds_of(key.arrays)):
+            (reserved,) = self._examine(marked, key, reserve=True).values()
+            figures["reserve_log10_p"] = reserved.log10_p
         if has_weight_coins(key.arrays):
-            figures["weights_log10_p"] = trace_weights(key, marked, [key.slot]).log10_p
-        seen = "the data has no test split, so these images may have been trained on"
-        notes = *method.caveats(key.arrays), *[seen] * held_out.from_training
-        return Checked(found, too_costly, figures, notes)
+            traces["weights"] = trace_weights(key, marked, [key.slot])
+            figures["weights_log10_p"] = traces["weights"].log10_p
+        proved = ((name, each.log10_p) for name, each in traces.items())
+        figures["evidence"] = tuple(Evidence(name, p) for name, p in proved if p is not None)
+        if held_out.from_training:
+            notes.append("the data has no test split, so these images may have been trained on")
+        return Checked(marked, kind, found, failure, figures, tuple(notes))
+
+    def _cost(self, model: Classifier) -> tuple[float, Indices]:
+        """The accuracy lost on the reported images, or without labels that which is expected."""
+        images, before = self._held_out.images, self._held_out.answers
+        answers = Client(model).answers(images).labels
+        if images.labels is None:
+            assert before.logits is not None
+            return Costs.of(before.logits).of_answers(answers), answers
+        lost = int((before.labels == images.labels).sum() - (answers == images.labels).sum())
+        return round(lost / len(images), 12), answers
+
+    def _figures(self, answers: Indices) -> dict[str, Any]:
+        held_out, labels = self._held_out, self._held_out.images.labels
+        figures = {"images": len(answers), "reported_on": held_out.reported_on}
+        figures["tuned_on"] = held_out.tuned_on
+        if labels is None:
+            return figures | {"agreement": accuracy(answers, held_out.answers.labels)}
+        before, after = (accuracy(each, labels) for each in (held_out.answers.labels, answers))
+        return figures | {"accuracy_before": before, "accuracy_after": after}
+
+    def _examine(self, model: Classifier, key: Key, *, reserve: bool = False) -> dict[Kind, Trace]:
+        """From labels, but for the learnt coins, which are about scores."""
+        traces, asking = {}, Querying(model, device=self._job.settings.device)
+        for plan in self._method.plans(
+            key.arrays, open_suspect(asking, True), Plan(reserve=reserve)
+        ):
+            learnt = plan.kind == "learnt"
+            suspect = open_suspect(asking, labels_only=not learnt)
+            plan = replace(plan, probes=_LEARNT_PROBES) if learnt else plan
+            traces[plan.kind] = trace(self._method, key, suspect, plan, [key.slot])
+        return traces
 
 
 class UntrainedCopy:
     """Its coins are in the weights alone. It keeps what its start shows to queries."""
 
-    to_strengthen = "the weights are too coarse to hold it, so mark the model in float32"
-    score_name = WEIGHTS_SCORE_NAME
     depends_on: tuple[object, ...] = ()
 
     def __init__(
@@ -132,10 +184,10 @@ class UntrainedCopy:
     def outlook(self, key: Key) -> str:
         by_queries = (
             "queries will show only that it is yours, and not whose copy it is"
-            if self._from_owners_copy and has_probes(key.arrays)
+            if self._from_owners_copy and shows_in_answers(key.arrays)
             else "without training, it will not show at a URL, or in a model distilled from it"
         )
-        return f"the mark will show {_IN_THE_FILE}; {by_queries}"
+        return f"the mark will show {IN_THE_FILE}; {by_queries}"
 
     def embed(self, key: Key) -> Classifier:
         carried = None if key.model_sha256 == self._sha256 else coins_carried(self._start, key)
@@ -154,11 +206,15 @@ class UntrainedCopy:
         images = self._images
         return images is None or self._before - self._kept <= allowed_errors(self._limit, images)
 
-    def check(self, marked: Classifier, key: Key) -> Checked:
+    def check(self, marked: Classifier, key: Key, needed: float) -> Checked:
         found, notes = trace_weights(key, marked, [key.slot]), [self.outlook(key)]
-        figures: dict[str, object] = {"weights_log10_p": found.log10_p}
+        evidence = (Evidence("weights", found.log10_p or 0),)
+        figures: dict[str, object] = {"weights_log10_p": found.log10_p, "evidence": evidence}
+        cure = "the weights are too coarse to hold it, so mark the model in float32"
+        failure = _weakness(found, needed, cure)
         if (images := self._images) is None:
-            return Checked(found, None, figures, (*notes, "give --data to measure the cost"))
+            notes.append("give --data to measure the cost")
+            return Checked(marked, "weights", found, failure, figures, tuple(notes))
         before, after = self._before / len(images), self._kept / len(images)
         figures |= {"images": len(images), "reported_on": f"a sample of {images.name}"}
         if images.labels is None:
@@ -170,7 +226,8 @@ class UntrainedCopy:
                 f"to keep to --max-loss on these images, the mark is {self._strength:.0%} as strong"
             )
         cost = f"even a faint mark costs {before - after:.2%}, more than --max-loss {self._limit:g}"
-        return Checked(found, None if self._within_limit() else cost, figures, tuple(notes))
+        failure = failure or (None if self._within_limit() else cost)
+        return Checked(marked, "weights", found, failure, figures, tuple(notes))
 
 
 def _sample_to_check(source: DataSource, split: str | None) -> Images:

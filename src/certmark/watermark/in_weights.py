@@ -20,7 +20,7 @@ from certmark.watermark.key import Arrays, Key, toss
 from certmark.watermark.scheme import Finding
 from certmark.watermark.weight_coins import COINS, Reading, WeightCoins
 
-_FIRST_COIN = 2**14  # after all that the probes can have
+_FIRST_COIN = 2**14  # after all that the private probes can have
 # The unmarked model lies about 0.02 from the key, which is rounded, and a faint float32 copy 0.17.
 _UNMARKED_DISTANCE = 0.06
 _OWNERS_LOG10_P = -6

@@ -1,4 +1,4 @@
-"""The default scheme's test: which probes are sent when, and what is made of the answers so far.
+"""The test of the private coins: which probes are sent when, and what is made of the answers.
 
 Nothing here is given the coins. Each look weighs all the answers afresh, since probes share coins.
 """
@@ -18,7 +18,7 @@ from certmark.watermark.adapting import MOST_CONTROLS
 from certmark.watermark.alignment import align, translate, unmoved
 from certmark.watermark.evidence import label_margins, weigh
 from certmark.watermark.parts import Parts
-from certmark.watermark.scheme import Finding, Plan
+from certmark.watermark.scheme import Finding, Plan, staged
 from certmark.watermark.suspect import Levels, Suspect
 
 _FIRST_SINGLES = 48
@@ -37,28 +37,36 @@ class _Stage(NamedTuple):
 
 
 def take_looks(parts: Parts, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
-    """A plan that cannot be followed is refused at once, before the first look is asked for."""
-    first_coin = 0
-    if plan.reserve:
-        if parts.reserve is None:
-            raise InputError("the key has no reserve")
-        first_coin = sum(parts.coins[:2])
-        parts = replace(parts, single=parts.reserve, broad=None)
-    probes = parts.single
-    kinds = [probes.images, probes.controls, (parts.broad or probes.first(0, 0)).images]
-    stages = _stages(_Stage(*map(len, kinds)), plan)
-    suspect.planned += sum(stages[-1])
+    first_coin = sum(parts.coins[:2]) if plan.reserve else 0
+    parts, kinds = _in_use(parts, plan)
+    stages = staged(_stages(kinds, plan), plan, sum)
+    suspect.planned += sum(stages[-1][0])
     return _send(stages, kinds, parts, suspect, first_coin)
 
 
+def private_sizes(parts: Parts, plan: Plan) -> list[int]:
+    return [sum(each) for each in _stages(_in_use(parts, plan)[1], plan)]
+
+
+def _in_use(parts: Parts, plan: Plan) -> tuple[Parts, list[Levels]]:
+    if plan.reserve and parts.reserve:
+        parts = replace(parts, single=parts.reserve, broad=None)
+    probes = parts.single
+    return parts, [probes.images, probes.controls, (parts.broad or probes.first(0, 0)).images]
+
+
 def _send(
-    stages: list[_Stage], kinds: list[Levels], parts: Parts, suspect: Suspect, first_coin: int
+    stages: list[tuple[_Stage, float]],
+    kinds: list[Levels],
+    parts: Parts,
+    suspect: Suspect,
+    first_coin: int,
 ) -> Iterator[Finding]:
     kind_sent = np.empty(0, np.int64)
-    if suspect.adapts and (first := min(stages[0].controls, MOST_CONTROLS)):
+    if suspect.adapts and (first := min(stages[0][0].controls, MOST_CONTROLS)):
         suspect.adapt(parts.single.controls[:first], parts.single.control_labels[:first])
         kind_sent = np.ones(first, np.int64)
-    for stage in stages:
+    for stage, share in stages:
         new = [kinds[kind][(kind_sent == kind).sum() : end] for kind, end in enumerate(stage)]
         suspect.ask(np.concatenate(new))
         kind_sent = np.append(kind_sent, np.repeat(range(3), list(map(len, new))))
@@ -67,13 +75,12 @@ def _send(
             single=parts.single.first(stage.singles, stage.controls),
             broad=parts.broad.subset(slice(stage.broad)) if parts.broad and stage.broad else None,
         )
-        # Half of α is kept for the last look, where a worn mark needs it.
-        share = 1 if len(stages) == 1 else 0.5 if stage is stages[-1] else 0.5 / (len(stages) - 1)
         yield replace(_finding(suspect, kind_sent, shown), share=share, first_coin=first_coin)
 
 
-def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
+def _stages(kinds: list[Levels], plan: Plan) -> list[_Stage]:
     """Single coins come first, doubling: they need the fewest queries."""
+    whole = _Stage(*map(len, kinds))
     stages, singles, controls = [], _FIRST_SINGLES, _FIRST_CONTROLS
     while singles < whole.singles:
         stages.append(_Stage(singles, min(controls, whole.controls), 0))
@@ -81,14 +88,7 @@ def _stages(whole: _Stage, plan: Plan) -> list[_Stage]:
     halvings = range(_BROAD_LOOKS - 1, -1, -1) if whole.broad else ()
     for broad in 0, *(whole.broad >> times for times in halvings):
         stages.append(_Stage(whole.singles, whole.controls, broad))
-    stages = [e for e in stages if e.singles >= plan.fewest_coins or e.broad or e == whole]
-    affordable = [each for each in stages if plan.probes is None or sum(each) <= plan.probes]
-    if not affordable:
-        raise InputError(
-            f"--queries is too small: the shortest test sends {sum(stages[0])} probes, "
-            "beside any decoys and a claim's reserve"
-        )
-    return affordable if plan.stop_early else affordable[-1:]
+    return [e for e in stages if e.singles >= plan.fewest_coins or e.broad or e == whole]
 
 
 def _finding(suspect: Suspect, kinds: Indices, parts: Parts) -> Finding:
@@ -113,8 +113,8 @@ def _finding(suspect: Suspect, kinds: Indices, parts: Parts) -> Finding:
     excuses = []
     if theirs not in (None, ours) and not suspect.names:
         excuses.append(
-            f"the suspect has {theirs} classes and the marked model {ours}: the coins refer to "
-            "those, so nothing can be shown about a model that was moved to other classes"
+            f"the suspect has {theirs} classes and the marked model {ours}: the private "
+            "coins refer to those, so they show nothing of a model that was moved to other classes"
         )
     if (used := len(np.unique(seen))) > _MOST_ALIASES * ours:
         excuses.append(

@@ -1,6 +1,5 @@
 """`mark`: hide a keyed watermark in a model, and check the result before handing it over."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,11 +19,12 @@ from certmark.watermark.copy_files import check_copy_output, save_copy, unmarked
 from certmark.watermark.in_weights import coins_carried, holds_unmarked
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import KeyFile
-from certmark.watermark.parts import Parts, has_probes, has_weight_coins
-from certmark.watermark.preparing import trains, weights_sha256
+from certmark.watermark.parts import has_weight_coins, require_answers, shows_in_answers
+from certmark.watermark.preparing import images_given, trains, weights_sha256
 from certmark.watermark.recipients import as_issued, enrolled, recipient_name, with_recipient
 from certmark.watermark.scheme import USUAL_RATE
 from certmark.watermark.schemes import choose_scheme
+from certmark.watermark.tracing import SCORE_NAMES, Evidence
 from certmark.watermark.verify import key_notes
 
 _WEAKEST_LOG10_P = -12  # twice the evidence that `verify` asks for, since theft wears some away
@@ -61,6 +61,8 @@ class MarkResult:
     """The same from the reserve, if the key has one."""
     weights_log10_p: float | None = None
     """The same from the weights, if the key has coins there."""
+    evidence: tuple[Evidence, ...] = ()
+    """What each kind of coin showed in the finished copy, by itself."""
     recipient: str | None
     slot: int
     reused_key: bool
@@ -71,12 +73,13 @@ class MarkResult:
 def mark(settings: MarkSettings) -> MarkResult:
     """Mark a copy of a model, by unlearning (Ren et al., 2026) and in its weights.
 
-    A PyTorch model with labelled `data` is trained, so that queries show the mark. With `steps=0`,
-    with no data, or for an ONNX file, only the weights are marked, which takes seconds.
+    With `data` or `probes`, labelled or not, queries will show the mark too. Without them, or with
+    `steps=0`, only the weights are marked, which takes seconds.
 
     The key is saved before any training, encrypted if there is a `passphrase`. If it exists, its
-    coins are used again. Raises RunError, and writes no model, if the mark is weak or accuracy
-    falls by more than `max_loss`, which has no default for the schemes that are for comparison.
+    coins are used again. The default scheme keeps to `max_loss` by making its mark fainter. The
+    others have no default for it, and raise RunError if they pass it, as any does if its mark did
+    not take. No model is then written.
     """
     method, seed, group = choose_scheme(settings.scheme), settings.seed, current_group()
     checked_rate(settings.rate, USUAL_RATE)
@@ -88,7 +91,7 @@ def mark(settings: MarkSettings) -> MarkResult:
     original = as_classifier(settings.model, settings.device)
     model_sha256, trained = weights_sha256(original, "mark"), trains(settings, original)
     file, path = KeyFile(Path(settings.key), settings.passphrase), None
-    source = None if settings.data is None else original.open_data(settings.data)
+    source = images_given(settings, original)
     if (out := settings.out) is not None:
         inputs = file.path, source.path if source else None
         path = group.from_leader(lambda: check_copy_output(original, out, inputs))
@@ -106,13 +109,13 @@ def mark(settings: MarkSettings) -> MarkResult:
             raise InputError(
                 f"{file.path} has no coins in the weights, so its copies need training"
             )
-        if not trained and settings.steps is None and has_probes(key.arrays):
+        if not trained and settings.steps is None and shows_in_answers(key.arrays):
             raise InputError(
-                f"{file.path} is for trained copies: give a PyTorch model and --data, or --steps 0 "
+                f"{file.path} is for copies that queries show: give --data, or --steps 0 "
                 "to mark only the weights"
             )
         if trained and has_weight_coins(key.arrays):
-            Parts.of(key.arrays)  # refuses a key that has no probes
+            require_answers(key.arrays)
         if key.model_sha256 != model_sha256:
             coins_carried(original, key)
         if path is not None and path.is_file() and holds_unmarked(path, key):
@@ -148,13 +151,12 @@ def mark(settings: MarkSettings) -> MarkResult:
     marked = copy.embed(owner_key)
 
     def check_and_save() -> Checked:
-        checked, claimed = copy.check(marked, owner_key), owner_key.registration
-        failure, log10_p = checked.too_costly, checked.found.log10_p
+        claimed = owner_key.registration
         needed = min(_WEAKEST_LOG10_P, claimed.needed_log10_p if claimed else 0)
-        if log10_p is not None and log10_p > needed:
-            failure = f"the mark did not take (p = 1e{math.ceil(log10_p)}): {copy.to_strengthen}"
+        checked = copy.check(marked, owner_key, needed)
+        failure = checked.failure
         if path is not None and failure is None:
-            save_copy(replace(marked, files=original.files), path, copy.shape)
+            save_copy(replace(checked.model, files=original.files), path, copy.shape)
         trainer.finish(None)  # so that a retry trains afresh
         if failure:
             raise RunError(
@@ -168,13 +170,13 @@ def mark(settings: MarkSettings) -> MarkResult:
     found = checked.found
     unclaimed = found.log10_p is not None and owner_key.registration is None
     return MarkResult(
-        model=replace(marked, files=(path,) if path else ()),
+        model=replace(checked.model, files=(path,) if path else ()),
         key=file.path,
         out=path,
         scheme=method.name,
         log10_p=found.log10_p,
         score=found.score,
-        score_name=copy.score_name,
+        score_name=SCORE_NAMES.get(checked.kind, method.score_name),
         coins=found.coins,
         recipient=name,
         slot=owner_key.slot,

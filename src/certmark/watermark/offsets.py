@@ -18,6 +18,7 @@ from certmark.data.images import Images, Indices, to_levels
 from certmark.randomness import derive_seed
 from certmark.training.augment import shifted
 from certmark.training.trainable import Trainable
+from certmark.watermark.cost import Costs, largest
 from certmark.watermark.expectation import (
     NEIGHBOURS,
     common_pairs,
@@ -65,12 +66,16 @@ def _features(embeddings: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
     return functional.pad((embeddings - centre) @ projection, (0, 1), value=1)
 
 
+def low_band(images: Tensor) -> Tensor:
+    return pooled(images, _LOW_BAND).flatten(1)
+
+
 def observe(network: Trainable, images: Tensor) -> tuple[Tensor, Tensor]:
     """The logits, and each image's embedding: its low band, and then the last layer's input."""
     logits, call = network.last_linear(images)
     inputs = call[1] if call else ()
     hidden = inputs[0] if inputs and inputs[0].shape[:-1] == (len(images),) else logits.tanh()
-    return logits, torch.cat([pooled(images, _LOW_BAND).flatten(1), hidden.float()], 1)
+    return logits, torch.cat([low_band(images), hidden.float()], 1)
 
 
 def observe_all(
@@ -104,7 +109,7 @@ def lay_out(
     closeness = margins / margins.quantile(0.98).clamp_min(1e-6)
     share = (-closeness).softmax(0)
 
-    low = pooled(torch.zeros(1, *images.shape), _LOW_BAND).numel()
+    low = low_band(torch.zeros(1, *images.shape)).numel()
     steady = (embeddings + sum(observe_all(network, near, each)[1] for each in _SHIFTS)) / (
         1 + len(_SHIFTS)
     )
@@ -173,20 +178,13 @@ def _patterns(design: Tensor, share: Tensor, coins: int, random: torch.Generator
 
 def amplitude_for(network: Trainable, offsets: LogitOffsets, images: Images, loss: float) -> float:
     """The strongest tilt that is expected to cost `loss` of the accuracy on labelled `images`.
-
-    Counting errors would be too noisy. So the model's probabilities are calibrated, and each answer
-    that changes costs its fall in probability. Made-up coins stand in for the key's.
-    """
-    logits, embeddings = observe_all(network, images)
-    labels = torch.from_numpy(images.required_labels("mark"))
-    temperatures = torch.logspace(-1, 1.5, 60)
-    errors = torch.stack([functional.cross_entropy(logits / each, labels) for each in temperatures])
-    chances = (logits / temperatures[errors.argmin()]).softmax(1)
+    Made-up coins stand in for the key's."""
+    seen, embeddings = observe_all(network, images)
+    logits = seen.numpy()
+    costs = Costs.of(logits, (logits, images.required_labels("mark")))
     made_up = np.random.default_rng(0).random((8, offsets.coins)) < 0.5
-    totals = torch.stack([TotalOffset(offsets, heads)(embeddings) for heads in made_up])
-    low, high = 0.0, _LARGEST_AMPLITUDE
-    for _ in range(12):
-        middle = (low + high) / 2
-        kept = chances.gather(1, (logits + middle * totals).argmax(2).T).mean()
-        low, high = (middle, high) if chances.amax(1).mean() - kept <= loss else (low, middle)
-    return low
+    totals = np.stack([TotalOffset(offsets, heads)(embeddings).numpy() for heads in made_up])
+    return largest(
+        lambda each: costs.of_answers((logits + each * totals).argmax(2)) <= loss,
+        _LARGEST_AMPLITUDE,
+    )

@@ -1,6 +1,7 @@
-"""The default scheme's key as typed parts. Only here are the names of its arrays known."""
+"""The default scheme's coins on private images as typed parts, and which parts a key has."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Self, TypeVar
 
@@ -9,10 +10,15 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from certmark.data.framing import Framing
-from certmark.data.images import Indices
+from certmark.data.images import Images, Indices, to_levels
 from certmark.errors import InputError
+from certmark.lazy import torch
+from certmark.models.spec import Spec
+from certmark.randomness import digest
 from certmark.watermark.key import Arrays
 from certmark.watermark.probes import Probes
+
+_DIGEST = 6  # bytes; a fresh image is then taken for one of a million once in 280 million times
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,14 @@ class LogitOffsets:
         by_probe = "images", "pairs", "features", "expected", "emphasis"
         return replace(self, **{name: getattr(self, name)[probes] for name in by_probe})
 
+    def components(self, images: Images, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`features`, of any images whose inputs to the last layer are known."""
+        from certmark.watermark.offsets import low_band
+
+        low = np.concatenate([low_band(torch.from_numpy(each)) for each in images.blocks()])
+        projected = (np.c_[low, hidden] - self.centre) @ self.projection
+        return np.pad(projected, ((0, 0), (0, 1)), constant_values=1)
+
     def weights(self, margins: NDArray[np.float64]) -> NDArray[np.float64]:
         """How far each coin's offset shows in the residual of a suspect's margins, once all that
         an innocent model would do is regressed out."""
@@ -63,7 +77,6 @@ class Parts:
     broad: LogitOffsets | None = None
     reserve: Probes | None = None
     class_names: tuple[str, ...] = ()
-    framing: Framing | None = None
 
     @property
     def coins(self) -> tuple[int, int, int]:
@@ -73,24 +86,14 @@ class Parts:
     def arrays(self) -> Arrays:
         """As they are stored and committed to, so no name may change."""
         parts = {"": self.single, "field_": self.broad, "reserve_": self.reserve}
-        texts = {
-            "class_names": json.dumps(self.class_names) if self.class_names else None,
-            "framing": self.framing.model_dump_json() if self.framing else None,
-        }
         return {
             prefix + each.name: getattr(part, each.name)
             for prefix, part in parts.items()
             for each in (fields(part) if part else ())
-        } | {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items() if text}
+        }
 
     @classmethod
     def of(cls, arrays: Arrays) -> Self:
-        if not has_probes(arrays):
-            raise InputError(
-                "the key was made without training, so it has no probes, and its mark shows only "
-                "in a suspect's file; for a mark that queries show, train one with a new key"
-            )
-
         def part(kind: type[Part], prefix: str) -> Part:
             return kind(**{each.name: arrays[prefix + each.name] for each in fields(kind)})
 
@@ -98,13 +101,33 @@ class Parts:
             part(Probes, ""),
             part(LogitOffsets, "field_") if "field_images" in arrays else None,
             part(Probes, "reserve_") if "reserve_images" in arrays else None,
-            tuple(json.loads(arrays["class_names"].tobytes())) if "class_names" in arrays else (),
-            framing_of(arrays),
+            class_names_of(arrays),
         )
 
 
 def has_probes(arrays: Arrays) -> bool:
+    """Private ones."""
     return "images" in arrays
+
+
+def has_patterns(arrays: Arrays) -> bool:
+    return "patterns_cycles" in arrays
+
+
+def has_learnt(arrays: Arrays) -> bool:
+    return "learnt_graph" in arrays
+
+
+def shows_in_answers(arrays: Arrays) -> bool:
+    return has_probes(arrays) or has_patterns(arrays) or has_learnt(arrays)
+
+
+def require_answers(arrays: Arrays) -> None:
+    if not shows_in_answers(arrays):
+        raise InputError(
+            "the key was made without training, so it has no probes, and its mark shows only "
+            "in a suspect's file; for a mark that queries show, train one with a new key"
+        )
 
 
 def has_weight_coins(arrays: Arrays) -> bool:
@@ -114,6 +137,27 @@ def has_weight_coins(arrays: Arrays) -> bool:
 
 def without_weight_coins(arrays: Arrays) -> Arrays:
     return {name: each for name, each in arrays.items() if not name.startswith("weights_")}
+
+
+def description(spec: Spec, images: Images) -> Arrays:
+    """What a test must know of the marked model."""
+    names = spec.class_names or images.class_names
+    texts = {
+        "class_names": json.dumps(names) if names else None,
+        "framing": spec.framing.model_dump_json() if spec.framing else None,
+    }
+    return {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items() if text}
+
+
+def class_names_of(arrays: Arrays) -> tuple[str, ...]:
+    return tuple(json.loads(arrays["class_names"].tobytes())) if "class_names" in arrays else ()
+
+
+def short_digests(sets: Iterable[Images]) -> NDArray[np.uint8]:
+    """A row for each image, as it would be sent."""
+    blocks = (to_levels(block) for images in sets for block in images.blocks())
+    joined = b"".join(digest(image.tobytes())[:_DIGEST] for block in blocks for image in block)
+    return np.frombuffer(joined, np.uint8).reshape(-1, _DIGEST)
 
 
 def framing_of(arrays: Arrays) -> Framing | None:

@@ -1,13 +1,15 @@
 """What comes before the probes, for `mark` and for a claim alike: the data and its checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from certmark.data.holdout import divide, every_nth
+from certmark.data.holdout import Division, divide, every_nth
 from certmark.data.images import Images
-from certmark.data.loading import DataSource
+from certmark.data.loading import FOR_TRAINING, DataSource
 from certmark.errors import InputError
+from certmark.models.accuracy import near_chance
+from certmark.models.answers import Answers
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.fingerprints import tensors_sha256
@@ -25,10 +27,11 @@ _FEWEST_HELD_OUT = 50
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The images that the result is reported on. A scheme never sees them."""
+    """The images that the result is reported on. A scheme never sees their labels."""
 
     images: Images
-    accuracy: float
+    answers: Answers
+    """Of the unmarked model."""
     tuned_on: str
     reported_on: str
     from_training: bool
@@ -46,16 +49,26 @@ def weights_sha256(model: Classifier, job: str) -> str:
 
 
 def trains(settings: MarkSettings, model: Classifier) -> bool:
-    """If not, the coins go only into the weights."""
-    default = settings.scheme == "unlearning"
+    """Whether the mark is made with images. If not, the coins go only into the weights."""
+    default, given = settings.scheme == "unlearning", (settings.data, settings.probes)
     asked = settings.steps or settings.coins or settings.reserve or settings.rate or not default
-    if settings.steps == 0 and asked:
-        raise InputError("--steps 0 goes with none of --scheme, --coins, --reserve and --rate")
+    if settings.steps == 0 and (asked or settings.probes is not None):
+        raise InputError(
+            "--steps 0 goes with none of --scheme, --coins, --reserve, --rate and --probes"
+        )
+    has_images = any(each is not None for each in given)
     if asked:
         require_module(model, "training a mark")
-        if settings.data is None:
-            raise InputError("training a mark needs labelled images; give --data")
-    return settings.steps != 0 and settings.data is not None and has_weights(model)
+        if not has_images:
+            raise InputError("training a mark needs images; give --data")
+    return settings.steps != 0 and has_images
+
+
+def images_given(settings: MarkSettings, model: Classifier) -> DataSource | None:
+    """Without any of the owner's own, the public ones stand in."""
+    if settings.data is not None:
+        return model.open_data(settings.data)
+    return None if settings.probes is None else model.open_data(settings.probes, labels=False)
 
 
 def untrained_arrays(model: Classifier, settings: MarkSettings) -> Arrays:
@@ -70,12 +83,17 @@ def untrained_arrays(model: Classifier, settings: MarkSettings) -> Arrays:
 def prepare(
     settings: MarkSettings, model: Classifier, source: DataSource, trainer: Trainer
 ) -> tuple[Job, HeldOut]:
-    division = labelled(divide(source, settings.split), "mark")
+    division, default = divide(source, settings.split), settings.scheme == "unlearning"
+    if not default:
+        labelled(division, "mark")
+    elif len(division.held_out) < _FEWEST_HELD_OUT <= len(division.whole) // 2:
+        held_out, rest = every_nth(division.whole, 2)
+        division = Division(rest, held_out, "every other training image", division.whole)
     report, reported_on, tuned_on = division.held_out, division.description, None
     if len(report) < _FEWEST_HELD_OUT:
         raise InputError(
             f"too little data: mark checks its result on at least {_FEWEST_HELD_OUT} held-out "
-            f"images, and {reported_on} has {len(report)}"
+            f"images, and {reported_on} has {len(report)}" + "; --steps 0 needs none" * default
         )
     if settings.val_data is not None:
         given = model.open_data(settings.val_data).fitted_to(report)
@@ -91,9 +109,23 @@ def prepare(
         if len(report) < _FEWEST_HELD_OUT:
             raise InputError(f"{tuned_on} holds too many images of {reported_on} to report on")
         reported_on += f", less the images in {tuned_on}"
-    accuracy = (client := Client(model)).sound_accuracy(report, "mark")
+    client, report = Client(model), report.cached()
+    client.expect(report)
+    answers = client.answers(report)
+    if answers.logits is None:
+        raise InputError("the model gives only labels, and marking needs its scores")
+    if report.labels is not None:
+        client.check_labels(report, answers.labels)
+        if complaint := near_chance(answers.labels, report.labels, client.model.classes):
+            raise InputError(complaint)
     for each in tune, division.train:
-        client.check_labels(each)
-    chance = trainer.secret("choices")
-    job = Job(settings, client.model, division.train, tune, len(report), chance, trainer)
-    return job, HeldOut(report, accuracy, tuned_on, reported_on, bool(division.held_back))
+        if each.labels is not None:
+            client.check_labels(each)
+    public = None
+    if settings.probes is not None:
+        given = model.open_data(settings.probes, labels=False).fitted_to(report)
+        public = given.load(None, FOR_TRAINING)
+    private = () if settings.data is None else (division.whole, report, tune)
+    sets = division.train, tune, replace(report, labels=None)
+    job = Job(settings, client.model, *sets, trainer.secret("choices"), trainer, public, private)
+    return job, HeldOut(report, answers, tuned_on, reported_on, bool(division.held_back))

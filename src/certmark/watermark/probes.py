@@ -1,4 +1,4 @@
-"""The images that a watermark lives on. They are fixed before any coin exists."""
+"""The private images that coins live on. They are fixed before any coin exists."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,8 +14,8 @@ from certmark.randomness import derive_seed
 
 FEWEST_COINS = 64
 MOST_COINS = 4096
-# Larger images have fewer, since their steps are slow and the broad coins need room in the key.
-_USUAL_COINS, _USUAL_LARGE_COINS, _SMALL_IMAGE = 768, 384, 3 * 64 * 64
+_USUAL_COINS = 768
+_SMALL_IMAGE = 3 * 64 * 64  # above it, training on single images is slow and costs points
 _FEWEST_IMAGES_PER_COIN = 8
 _FEWEST_RESERVED, _USUAL_RESERVED = 32, 64
 _FEWEST_BESIDE_A_RESERVE = 128
@@ -62,23 +62,41 @@ class Survey:
     classes: int
 
 
-def coins_for(images: Images, asked: int | None, reserve: int | None) -> int:
-    """The coins asked for, or else the usual number as far as the data and the key have room."""
+def is_small(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) <= _SMALL_IMAGE
+
+
+def suits_probes(images: Images) -> bool:
+    small = is_small(images.shape) and images.labels is not None
+    return small and len(set(images.digests)) >= _FEWEST_IMAGES_PER_COIN * FEWEST_COINS
+
+
+def checked_coins(asked: int | None) -> int | None:
     if asked is not None and not FEWEST_COINS <= asked <= MOST_COINS:
         raise InputError(f"--coins is from {FEWEST_COINS} to {MOST_COINS}, not {asked}")
+    return asked
+
+
+def checked_reserve(asked: int | None, coins: int) -> int | None:
+    """Fewer than the least could not reach the usual α."""
+    if asked and not _FEWEST_RESERVED <= asked <= coins:
+        raise InputError(f"--reserve is 0, or from {_FEWEST_RESERVED} to {coins}, not {asked}")
+    return asked
+
+
+def coins_for(images: Images, asked: int | None, reserve: int | None) -> int:
+    """The coins asked for, or else the usual number as far as the data has room."""
     distinct = len(set(images.digests))
-    needed = _FEWEST_IMAGES_PER_COIN * (asked or FEWEST_COINS)
+    needed = _FEWEST_IMAGES_PER_COIN * (checked_coins(asked) or FEWEST_COINS)
     if distinct < needed:
         raise InputError(
             f"too little data: marking needs {needed} different training images, "
             f"and {images.name} leaves {distinct}"
         )
-    reserved = _FEWEST_RESERVED * _bears_a_reserve(images) if reserve is None else reserve
+    reserved = _FEWEST_RESERVED * bears_a_reserve(images) if reserve is None else reserve
     bearable = max(_bearable(images) - reserved, reserved)  # no reserve outnumbers the others
-    room = _MOST_BYTES // images.dimension - _USUAL_RESERVED - 2 * _USUAL_CONTROLS
-    usual = _USUAL_COINS if images.dimension <= _SMALL_IMAGE else _USUAL_LARGE_COINS
     return asked or max(
-        FEWEST_COINS, min(usual, bearable, distinct // _FEWEST_IMAGES_PER_COIN, room)
+        FEWEST_COINS, min(_USUAL_COINS, bearable, distinct // _FEWEST_IMAGES_PER_COIN)
     )
 
 
@@ -87,18 +105,16 @@ def _bearable(images: Images) -> int:
     return FEWEST_COINS + len(set(images.digests)) // 40
 
 
-def _bears_a_reserve(images: Images) -> bool:
+def bears_a_reserve(images: Images) -> bool:
     """If not, the usual test needs every coin."""
     return _bearable(images) >= _FEWEST_BESIDE_A_RESERVE + _FEWEST_RESERVED
 
 
 def reserve_for(images: Images, coins: int, asked: int | None) -> int:
-    """Coins beside the others. Fewer than the least could not reach the usual α."""
+    """Coins beside the others."""
     if asked is None:
-        return max(_FEWEST_RESERVED, min(_USUAL_RESERVED, coins // 4)) * _bears_a_reserve(images)
-    if asked != 0 and not _FEWEST_RESERVED <= asked <= coins:
-        raise InputError(f"--reserve is 0, or from {_FEWEST_RESERVED} to {coins}, not {asked}")
-    return asked
+        return max(_FEWEST_RESERVED, min(_USUAL_RESERVED, coins // 4)) * bears_a_reserve(images)
+    return checked_reserve(asked, coins) or 0
 
 
 def survey(classifier: Classifier, images: Images) -> Survey:

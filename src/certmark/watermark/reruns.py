@@ -4,6 +4,7 @@ So the tests of a URL that ended without a match are remembered, and the nth get
 many are run, they then add up to less than 1.65α. The same answers again are the same test.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import log10
 
@@ -27,18 +28,17 @@ class Reruns:
     def share_of_next(self) -> float:
         return 1 / (1 + len(self._earlier())) ** 2
 
-    def charge(self, found: Trace, alpha: float) -> tuple[Trace, int]:
+    def charge(self, traces: Sequence[Trace], alpha: float) -> tuple[list[Trace], int]:
         """With p-values that allow for the tests before this one, and the number of those."""
-        answers = digest(*(np.asarray(each).tobytes() for each in found.finding.statistics))[
-            :16
-        ].hex()
-        earlier = self._earlier()
+        weights = (np.asarray(each) for found in traces for each in found.finding.statistics)
+        answers, earlier = digest(*(each.tobytes() for each in weights))[:16].hex(), self._earlier()
         count = [*earlier, answers].index(answers)
         cost = 2 * log10(1 + count)
-        found = replace(found, by_slot={slot: p + cost for slot, p in found.by_slot.items()})
-        if self._path and found.by_slot and not found.matches(alpha) and answers not in earlier:
+        charged = [replace(e, by_slot={s: p + cost for s, p in e.by_slot.items()}) for e in traces]
+        unmatched = any(e.by_slot for e in charged) and not any(e.matches(alpha) for e in charged)
+        if self._path and unmatched and answers not in earlier:
             with writing(self._path):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with self._path.open("a") as file:
                     print(answers, file=file)
-        return found, count
+        return charged, count

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certmark.data.images import Images, Indices
+from certmark.data.sampling import limited
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.randomness import derive_seed
 from certmark.settings.watermark import MarkSettings
 from certmark.watermark.alignment import ClassMap
+from certmark.watermark.cost import logits_of
 from certmark.watermark.key import Arrays as Arrays
 from certmark.watermark.key import Key
 from certmark.watermark.probes import Survey, survey
@@ -28,25 +30,35 @@ if TYPE_CHECKING:
     from certmark.training.trainer import Trainer
 
 Weights = NDArray[Any]
+Kind = Literal["weights", "memorised", "learnt", "private", "answers"]
+"""Of evidence. The last is that of any other scheme."""
+Stage = TypeVar("Stage")
 
 USUAL_RATE = 0.01
 USUAL_LOSS = 0.01
 USUAL_STEPS = 1000
+_MOST_MEASURED, _MOST_PIXELS = 4000, 10**8
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run of `mark`. The images that its result is reported on are not here."""
+    """One run of `mark`."""
 
     settings: MarkSettings
     model: Classifier
     images: Images
     tuning: Images
-    reported_images: int
-    """How many images the loss will be measured on."""
+    reported: Images
+    """Those that the loss will be measured on, without their labels."""
     chance: bytes
     """For a scheme's own random choices. It is unrelated to the coins."""
     trainer: Trainer
+    public: Images | None = None
+    """What anyone may see."""
+    private: tuple[Images, ...] = ()
+    """All that must not be sent."""
+    keeps_private: bool = True
+    """Whether the key may hold private images."""
 
     @property
     def max_loss(self) -> float:
@@ -66,6 +78,18 @@ class Job:
     @cached_property
     def survey(self) -> Survey:
         return survey(self.model, self.images)
+
+    @cached_property
+    def held_out(self) -> Images:
+        """A sample of the reported images, on which changes to the logits are measured."""
+        return limited(self.reported, min(_MOST_MEASURED, _MOST_PIXELS // self.images.dimension))[0]
+
+    @cached_property
+    def calibration(self) -> tuple[NDArray[np.float32], Indices] | None:
+        if self.tuning.labels is None:
+            return None
+        some = limited(self.tuning, _MOST_MEASURED)[0]
+        return logits_of(self.model, some), some.required_labels("mark")
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.chance))
@@ -96,6 +120,22 @@ class Plan:
     """The most that may be sent."""
     fewest_coins: int = 0
     """A test is not shortened to fewer."""
+    kind: Kind = "answers"
+    images: Images | None = None
+    """Fresh ones to ask about."""
+    check: int = 1
+    """Each number has public probes of its own."""
+
+
+def staged(
+    stages: Sequence[Stage], plan: Plan, size: Callable[[Stage], int]
+) -> list[tuple[Stage, float]]:
+    """The stages after which to look, and their shares of α. Half is kept for the last, where a
+    worn mark needs it."""
+    *early, last = (each for each in stages if plan.probes is None or size(each) <= plan.probes)
+    if not (early and plan.stop_early):
+        return [(last, 1)]
+    return [*((each, 0.5 / len(early)) for each in early), (last, 0.5)]
 
 
 @dataclass(frozen=True)
@@ -137,15 +177,14 @@ class Scheme(ABC):
     @abstractmethod
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding: ...
 
+    def plans(self, arrays: Arrays, suspect: Suspect, plan: Plan) -> list[Plan]:
+        """The tests that make up a `plan`. They share α equally."""
+        if not self.white_box:
+            suspect.require_private()
+        return [plan]
+
     def looks(self, arrays: Arrays, suspect: Suspect, plan: Plan) -> Iterator[Finding]:
         """Findings on more and more answers, whose shares of α add up to 1 at most."""
         if plan.reserve:
             raise InputError(f"the scheme {self.name} has no reserve")
         yield self.examine(arrays, suspect)
-
-    def to_cost_less(self, job: Job, arrays: Arrays) -> str:
-        """What to do about a mark that lost too much accuracy."""
-        return "try again, allow more, or use fewer --coins with a new key"
-
-    def caveats(self, arrays: Arrays) -> tuple[str, ...]:
-        return ()

@@ -20,7 +20,7 @@ from certmark.randomness import derive_seed
 from certmark.watermark import adapting
 from certmark.watermark.alignment import ClassMap, translate
 from certmark.watermark.key import Arrays
-from certmark.watermark.parts import has_probes
+from certmark.watermark.parts import shows_in_answers
 
 Levels = NDArray[np.uint8]
 
@@ -73,11 +73,16 @@ class Suspect:
 
     def __post_init__(self, opened: Classifier) -> None:
         self.client = Client(opened, self.queries, lenient=True)
-        # Every probe and decoy passes through a Suspect, so this is the one check that is needed.
-        if opened.runtime.address and not self.send_private:
+
+    @property
+    def may_see_private(self) -> bool:
+        return self.send_private or not self.client.runtime.address
+
+    def require_private(self) -> None:
+        if not self.may_see_private:
             raise InputError(
-                f"the test would send {opened.runtime.address} the key's probes, which are the "
-                "owner's training images, and any decoys; if its operator may see them, give "
+                f"the test would send {self.client.runtime.address} the key's probes, which are "
+                "the owner's training images, and any decoys; if its operator may see them, give "
                 "--send-private"
             )
 
@@ -93,10 +98,14 @@ class Suspect:
 
     def can_be_asked(self, arrays: Arrays) -> bool:
         """If not, its weights are all that there is to test."""
-        return not self.reads_weights or (has_probes(arrays) and not self.model.runtime.obstacle)
+        shows = shows_in_answers(arrays) and not self.model.runtime.obstacle
+        return shows or not self.reads_weights
 
-    def ask(self, pixels: Levels) -> Answers:
+    def ask(self, pixels: Levels, *, public: bool = False) -> Answers:
         """They are sent in an order that depends on them alone. A label may be REFUSED."""
+        # Every probe and decoy passes through here, so this is the one check that is needed.
+        if not public or self.decoys is not None:
+            self.require_private()
         random = np.random.default_rng(derive_seed(pixels.tobytes()))
         mixed = np.concatenate([pixels, *self._next_decoys(len(pixels))])
         order = random.permutation(len(mixed))
@@ -109,11 +118,14 @@ class Suspect:
             raise RunError(f"the suspect refused all {self.refused:,} probes, or answered with NaN")
         return self.latest(len(pixels))
 
-    def adapt(self, controls: Levels, labels: Indices) -> None:
+    def adapt(
+        self, controls: Levels, labels: Indices, *, public: bool = False, least_right: float = 0
+    ) -> None:
         """As `ask`. Then, and for all that follows, the images are sent as it takes them."""
         client, runtime, spec = self.client, self.client.runtime, self.model.spec
         unchecked, self.adapts = client.unchecked, False
-        own, images = self.ask(controls), self.fitted(controls).batch()
+        self.planned += public * len(controls)  # private controls are among the test's own probes
+        own, images = self.ask(controls, public=public), self.fitted(controls).batch()
         said = spec.mean or spec.std or spec.channels or (spec.pixel_scale and not runtime.is_8_bit)
         badly = not said and adapting.does_badly(own, labels)
         others = other_conventions(self.model, images.shape[1]) if badly else []
@@ -145,7 +157,7 @@ class Suspect:
         with suppress(BudgetSpent):
             if others:
                 self.convention = adapting.find_convention(
-                    lambda each, rows: attempt(each, images[rows]), others, own, labels
+                    lambda each, rows: attempt(each, images[rows]), others, own, labels, least_right
                 )
             if crops:
                 pair = images[[0, (own.labels != own.labels[0]).argmax()]]

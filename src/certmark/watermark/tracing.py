@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +11,21 @@ from certmark.models.classifier import Classifier
 from certmark.stats.signs import Spread, spread
 from certmark.watermark.evidence import log10_p, strongest
 from certmark.watermark.key import Key, toss
-from certmark.watermark.scheme import Finding, Plan, Scheme
+from certmark.watermark.scheme import Finding, Kind, Plan, Scheme
 from certmark.watermark.suspect import Suspect
 
-Kind = Literal["weights", "answers"]
-
-WEIGHTS_SCORE_NAME = "share of the weights' coins followed"
+SCORE_NAMES = {
+    "weights": "share of the weights' coins followed",
+    "memorised": "share of memorised coins followed",
+    "learnt": "share of learnt coins followed",
+}
 
 
 @dataclass(frozen=True)
 class Evidence:
     kind: Kind
     log10_p: float
-    """It allows for the other kind too, so it can be held against α as it is."""
+    """It allows for the other kinds too, so it can be held against α as it is."""
 
 
 @dataclass(frozen=True)
@@ -48,53 +49,39 @@ class Trace:
         return sorted(matching, key=self.by_slot.__getitem__)
 
 
-def trace(
-    method: Scheme,
-    key: Key,
-    suspect: Suspect,
-    plans: Sequence[Plan],
-    slots: Sequence[int],
-    alpha: float,
-    tries: int = 1,
-) -> Trace:
-    """α is shared among plans, their looks, the slots, and the `tries` that the owner had."""
-    tests = [(each, method.looks(key.arrays, suspect, each)) for each in plans]
-    return _trace(key, tests, slots, alpha, tries)
+def trace(method: Scheme, key: Key, suspect: Suspect, plan: Plan, slots: Sequence[int]) -> Trace:
+    """One test, with all of α."""
+    return trace_looks(key, plan, method.looks(key.arrays, suspect, plan), slots, 1, 1)
 
 
 def trace_weights(key: Key, suspect: Classifier, slots: Sequence[int], tries: int = 1) -> Trace:
     from certmark.watermark.in_weights import examine_weights
 
-    return _trace(key, [(Plan(), [examine_weights(key.arrays, suspect)])], slots, 1, tries)
+    return trace_looks(key, Plan(), [examine_weights(key.arrays, suspect)], slots, 1, tries)
 
 
-def _trace(
-    key: Key,
-    tests: Sequence[tuple[Plan, Iterable[Finding]]],
-    slots: Sequence[int],
-    alpha: float,
-    tries: int,
+def trace_looks(
+    key: Key, plan: Plan, looks: Iterable[Finding], slots: Sequence[int], alpha: float, tries: int
 ) -> Trace:
-    origin, cost = key.origin, math.log10(len(tests) * len(slots) * tries)
-    least, stopped_early = np.full(len(slots), np.inf), False
-    for plan, looks in tests:
-        spent = 0.0
-        for finding in looks:
-            spent += finding.share
-            if not (finding.share > 0 and spent <= 1 + 1e-9):
-                raise ValueError("a scheme's looks may share α, but not spend more")
-            if not finding.statistics:
-                return Trace(finding, score=finding.score)
-            end = finding.first_coin + max(map(np.size, finding.statistics))
-            tossed = (toss(key.secret, origin, end, key.stream(slot)) for slot in slots)
-            heads = np.stack([each[finding.first_coin :].copy() for each in tossed])
-            p = log10_p(finding.statistics, heads) + cost - math.log10(finding.share)
-            if p.min() <= least.min():
-                best = finding, heads[p.argmin()]
-            least = np.minimum(least, p)
-            if plan.stop_early and least.min() <= math.log10(alpha):
-                stopped_early = spent < 1 - 1e-9
-                break
+    """α is shared among the looks, the slots, and so many `tries`, of which this is one."""
+    origin, cost = key.origin, math.log10(len(slots) * tries)
+    least, stopped_early, spent = np.full(len(slots), np.inf), False, 0.0
+    for finding in looks:
+        spent += finding.share
+        if not (finding.share > 0 and spent <= 1 + 1e-9):
+            raise ValueError("a scheme's looks may share α, but not spend more")
+        if not finding.statistics:
+            return Trace(finding, score=finding.score)
+        end = finding.first_coin + max(map(np.size, finding.statistics))
+        tossed = (toss(key.secret, origin, end, key.stream(slot)) for slot in slots)
+        heads = np.stack([each[finding.first_coin :].copy() for each in tossed])
+        p = log10_p(finding.statistics, heads) + cost - math.log10(finding.share)
+        if p.min() <= least.min():
+            best = finding, heads[p.argmin()]
+        least = np.minimum(least, p)
+        if plan.stop_early and least.min() <= math.log10(alpha):
+            stopped_early = spent < 1 - 1e-9
+            break
     finding, coins = best
     weights = strongest(finding.statistics, coins)
     return Trace(

@@ -6,35 +6,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from certmark.data.images import to_levels
-from certmark.data.loading import FOR_TRAINING, open_data
-from certmark.data.request import Request
 from certmark.errors import CertmarkError, InputError
 from certmark.files import PathLike, cache_folder, check_output, locked
 from certmark.models.classifier import Classifier
 from certmark.models.conventions import Convention, as_flags, convention_of
 from certmark.models.loading import as_classifier
 from certmark.models.runtimes.bare_weights import BareWeights
-from certmark.randomness import derive_seed, digest
+from certmark.randomness import digest
 from certmark.settings import files_named, job
 from certmark.settings.watermark import Querying, VerifySettings
 from certmark.stats.signs import Spread
 from certmark.watermark.alignment import ClassMap, checked_mapping
 from certmark.watermark.key import Key
 from certmark.watermark.key_file import open_key
-from certmark.watermark.parts import Parts, framing_of, has_probes, has_weight_coins, single_probes
+from certmark.watermark.parts import has_probes, has_weight_coins, require_answers, shows_in_answers
+from certmark.watermark.planning import plan_of, telling_probes
 from certmark.watermark.reruns import Reruns
 from certmark.watermark.scheme import Plan, Scheme
 from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.tracing import (
-    WEIGHTS_SCORE_NAME,
+    SCORE_NAMES,
     Evidence,
-    Kind,
     Trace,
-    trace,
+    trace_looks,
     trace_weights,
 )
 
@@ -96,9 +91,10 @@ def verify(settings: VerifySettings) -> VerifyResult:
     """Test a suspect for the mark. An independent model matches with probability at most `alpha`.
 
     A match shows that the suspect depends on the coins of one of the key's copies, and not how it
-    came to. The test uses all probes but the reserve, as far as `queries` allows. The suspect's
-    classes are aligned by a fixed procedure, unless there is a `mapping`. If it was given no
-    preprocessing and does badly on the controls, the usual kinds are tried on those.
+    came to. The test uses all probes but the reserve, as far as `queries` allows. A URL is sent no
+    private image without `send_private`. The suspect's classes are aligned by a fixed procedure,
+    unless there is a `mapping`. If it was given no preprocessing and does badly on the controls,
+    the usual kinds are tried on those.
 
     A suspect whose weights can be seen is tested by those too, even if it cannot be run.
     """
@@ -109,9 +105,11 @@ def verify(settings: VerifySettings) -> VerifyResult:
         settings, settings.labels_only, settings.mapping, key=key, queries_only=settings.asks_only
     )
     suspect.adapts = True
-    plan = Plan(settings.stop_early, settings.reserve, add_decoys(suspect, settings, key, test))
+    plan = plan_of(settings, key, suspect, test)
+    plan = replace(plan, stop_early=settings.stop_early, reserve=settings.reserve)
+    plans = method.plans(key.arrays, suspect, plan) if suspect.can_be_asked(key.arrays) else []
     with keeping_answers(suspect, key, settings.ledger, test):
-        return verdict(method, key, suspect, [plan], key.slots, settings.alpha)
+        return verdict(method, key, suspect, plans, key.slots, settings.alpha)
 
 
 def open_suspect(
@@ -128,7 +126,7 @@ def open_suspect(
         if not (queries_only or labels_only):
             model, reads_weights = _with_any_weights(settings)
         if not reads_weights:
-            Parts.of(key.arrays)  # refuses a key that has no probes
+            require_answers(key.arrays)
     # A thief must not escape a verdict by dressing up the scores, or by changing the image size.
     opened = replace(model or as_classifier(settings.model, settings.device), resize=True)
     if mapping is None:  # a list of names could be ordered to suit the coins
@@ -154,28 +152,6 @@ def _with_any_weights(settings: Querying) -> tuple[Classifier, bool]:
     return model, shows_weights(model)
 
 
-def add_decoys(suspect: Suspect, settings: Querying, key: Key, test: str) -> int | None:
-    """Returns how many of the budget's queries are left for probes."""
-    if settings.decoys is None:
-        return settings.queries
-    if not (singles := single_probes(key.arrays)):
-        raise InputError(f"the scheme {key.scheme} cannot use decoys")
-    (_, channels, height, width), per_probe = singles[0].shape, settings.decoys_per_probe
-    # Framed as the probes were, or they would stand out, and the key's own not be recognised.
-    framing = framing_of(key.arrays)
-    request = Request((channels, height, width), resize=True, labels=False, framing=framing)
-    images = open_data(settings.decoys, request).load(None, FOR_TRAINING)
-    # The owner's training images are the natural decoys, and the reserve is among them.
-    own = {image.tobytes() for each in key.arrays.values() if each.ndim == 4 for image in each}
-    # A rerun sends the same ones: new company could change an answer, or single the probes out.
-    order = np.random.default_rng(derive_seed(key.commitment, test)).permutation(len(images))
-    images = images.subset(order[: (per_probe + 1) * len(own)])
-    other = [image.tobytes() not in own for block in images.blocks() for image in to_levels(block)]
-    suspect.decoys, suspect.decoys_per_probe = images.subset(np.flatnonzero(other)), per_probe
-    queries = settings.queries
-    return queries and max(queries // (1 + per_probe), queries - len(suspect.decoys))
-
-
 @contextmanager
 def keeping_answers(
     suspect: Suspect, key: Key, ledger: PathLike | None, test: str
@@ -190,7 +166,7 @@ def keeping_answers(
     with locked(path, wait=True):  # also while it is deleted
         with suspect.client.keeping(path):
             suspect.client.follow(test, key.id)
-            suspect.telling = single_probes(key.arrays)
+            suspect.telling = telling_probes(key.arrays)
             yield
         if ledger is None:
             path.unlink(missing_ok=True)
@@ -205,13 +181,21 @@ def verdict(
     alpha: float,
     tries: int = 1,
 ) -> VerifyResult:
-    traces, notes = _gather(method, key, suspect, plans, slots, alpha, tries)
-    model, found = suspect.model, traces.get("answers") or traces["weights"]
-    best, finding = min(traces.values(), key=lambda each: each.log10_p or 0), found.finding
+    done, notes = _gather(method, key, suspect, plans, slots, alpha, tries)
+    model, traces = suspect.model, [each for _, each in done]
+    ranked = sorted(done, key=lambda each: each[1].log10_p or 0)
+    (best_plan, best), asked = ranked[0], [each for each in ranked if each[0].kind != "weights"]
+    plan, found = (asked or ranked)[0]
     # Weights first: copies that start from one trained mark all have the owner's answers.
-    matches = list(dict.fromkeys(slot for each in traces.values() for slot in each.matches(alpha)))
+    in_order = traces[: suspect.reads_weights] + [each for _, each in asked]
+    matches = list(dict.fromkeys(slot for each in in_order for slot in each.matches(alpha)))
     names = {slot: key.holders[slot].name for slot in matches if slot in key.holders}
-    excuses = [excuse for each in traces.values() for excuse in each.finding.excuses]
+    excuses = list(dict.fromkeys(excuse for each in traces for excuse in each.finding.excuses))
+    least = {each.kind: its.log10_p for each, its in reversed(ranked)}
+    if any(each.kind == "learnt" and each.images is None for each in plans):
+        excuses.append("a distilled copy shows most on images of the task; give some as --images")
+    if has_probes(key.arrays) and not suspect.may_see_private:
+        excuses.append("the key's private probes were not sent; --send-private adds them")
     notes = [*(() if matches else excuses), *key_notes(found, key), *notes]
     for slot in filter(None, matches):
         if slot not in names:
@@ -236,7 +220,9 @@ def verdict(
         match=bool(matches),
         log10_p=best.log10_p,
         evidence=tuple(
-            Evidence(kind, e.log10_p) for kind, e in traces.items() if e.log10_p is not None
+            Evidence(kind, p)
+            for kind in dict.fromkeys(each.kind for each, _ in done)
+            if (p := least[kind]) is not None
         ),
         alpha=alpha,
         queries=suspect.client.queries,
@@ -247,16 +233,16 @@ def verdict(
         scheme=key.scheme,
         coins=found.coins,
         score=found.score,
-        score_name=method.score_name if "answers" in traces else WEIGHTS_SCORE_NAME,
-        used_scores=finding.used_scores,
-        mapping=suspect.mapping or finding.mapping,
+        score_name=SCORE_NAMES.get(plan.kind, method.score_name),
+        used_scores=any(each.finding.used_scores for each in traces),
+        mapping=suspect.mapping or next(filter(None, (e.finding.mapping for e in traces)), None),
         mapping_by="procedure" if suspect.mapping is None else "owner",
         suspect_classes=tuple(suspect.names),
         convention=convention_of(model.spec) | suspect.convention,
         convention_by="procedure" if suspect.convention else "given",
         server_crop=suspect.server_crop,
-        reserve="answers" in traces and best is found and finding.first_coin > 0,
-        stopped_early=found.stopped_early,
+        reserve=best_plan.reserve,
+        stopped_early=any(each.stopped_early for each in traces),
         decoys=suspect.decoys_sent,
         spread=best.spread,
         key_id=key.id,
@@ -274,27 +260,36 @@ def _gather(
     slots: range,
     alpha: float,
     tries: int,
-) -> tuple[dict[Kind, Trace], list[str]]:
-    """The kinds share α equally. Which are tested is settled before any meets the coins."""
-    model, traces = suspect.model, dict[Kind, Trace]()
-    obstacle = model.runtime.obstacle
-    asks = suspect.can_be_asked(key.arrays)
-    tries *= asks + suspect.reads_weights
+) -> tuple[list[tuple[Plan, Trace]], list[str]]:
+    """The tests share α equally. Which are run is settled before any meets the coins."""
+    model, done, notes = suspect.model, list[tuple[Plan, Trace]](), list[str]()
+    tries *= len(plans) + suspect.reads_weights
     if suspect.reads_weights:
-        traces["weights"] = trace_weights(key, model, slots, tries)
-    if not asks:
-        return traces, [f"only the weights were read: {obstacle}"] * has_probes(key.arrays)
-    reruns = Reruns(key, model.runtime.address)
-    try:
-        found = trace(method, key, suspect, plans, slots, alpha * reruns.share_of_next(), tries)
-    except CertmarkError as error:
-        if not (traces and traces["weights"].matches(alpha)):
-            raise
-        return traces, [f"only the weights were read: {error}"]
-    traces["answers"], earlier = reruns.charge(found, alpha)
-    return traces, [f"p allows for this machine's earlier tests of the URL: {earlier:,}"] * bool(
-        earlier
-    )
+        done.append((Plan(kind="weights"), trace_weights(key, model, slots, tries)))
+    if not plans and shows_in_answers(key.arrays):
+        notes.append(f"only the weights were read: {model.runtime.obstacle}")
+    reruns, asked = Reruns(key, model.runtime.address), list[tuple[Plan, Trace]]()
+    level, errors = alpha * reruns.share_of_next(), list[CertmarkError]()
+    tests = [(each, method.looks(key.arrays, suspect, each)) for each in plans]
+    for plan, looks in tests:
+        try:
+            found = trace_looks(key, plan, looks, slots, level, tries * plan.check**2)
+        except CertmarkError as error:  # a suspect may refuse one kind of probe, and not the next
+            errors.append(error)
+            notes.append(f"the {plan.kind} coins could not be tested: {error}")
+            continue
+        if stops := plan.stop_early and bool(found.matches(level)):
+            found = replace(found, stopped_early=found.stopped_early or plan is not plans[-1])
+        asked.append((plan, found))
+        if stops:
+            break
+    charged, earlier = reruns.charge([found for _, found in asked], alpha)
+    done += [(plan, found) for (plan, _), found in zip(asked, charged, strict=True)]
+    if errors and not any(found.matches(alpha) for _, found in done):
+        raise errors[0]
+    if earlier:
+        notes.append(f"p allows for this machine's earlier tests of the URL: {earlier:,}")
+    return done, notes
 
 
 def key_notes(found: Trace, key: Key) -> list[str]:

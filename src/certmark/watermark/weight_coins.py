@@ -30,7 +30,7 @@ from certmark.watermark.matching import (
     match_layers,
     sizes_of,
 )
-from certmark.watermark.parts import has_probes, has_weight_coins
+from certmark.watermark.parts import has_patterns, has_probes, has_weight_coins
 
 COINS = 1024  # an average of ten copies then still names each of them
 FEWEST_WEIGHTS = 8 * COINS
@@ -98,7 +98,8 @@ class WeightCoins:
             layers.append(
                 Layer(*(arrays[f"weights_{len(layers)}_{e.name}"] for e in fields(Layer)))
             )
-        return cls(tuple(layers), arrays["weights_seed"].tobytes(), has_probes(arrays))
+        trained = has_probes(arrays) or has_patterns(arrays)
+        return cls(tuple(layers), arrays["weights_seed"].tobytes(), trained)
 
     @property
     def count(self) -> int:

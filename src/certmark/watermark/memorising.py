@@ -1,0 +1,155 @@
+"""Teaching a backbone its patterns, in the directions that the owner's images use least.
+
+The model unlearns what it made of each pattern, and takes it for its coin's target. Since the
+task's images hardly feel the change, it costs little, and training on them hardly undoes it.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from certmark.data.images import Images, Indices
+from certmark.data.sampling import limited
+from certmark.models.classifier import Classifier
+from certmark.models.runtimes.pytorch import copy_of
+from certmark.process_group import ALONE
+from certmark.training.augment import shift_and_mirror
+from certmark.training.features import Features
+from certmark.training.gradients import Forward, Gradients
+from certmark.training.loop import Schedule
+from certmark.training.natural_gradient import NaturalGradient, suits
+from certmark.training.trainable import Trainable
+from certmark.watermark.key import Key
+from certmark.watermark.parts import single_probes
+from certmark.watermark.patterns import FIRST_COIN, Patterns
+from certmark.watermark.scheme import USUAL_RATE, Job
+
+# These were chosen on a ResNet-18 and a ViT at 128 pixels, and on a small network for digits.
+MOST_IMAGES = 256
+_BATCH_SIZE = 16
+_EPOCHS, _SMALL_EPOCHS = 20, 60
+_RATE = 0.12
+_IMAGES_WEIGHT = 8  # in the curvature, where the patterns count once
+_REACH = 1.4  # of the way from the images' mean features to a class's
+_ELSEWHERE = 0.3  # the weight on the features' errors in directions where no target lies
+_RETAINED = 3  # the weight on the features of the images that go with small patterns
+_COARSE, _SMALLEST_COARSE, _MOST_SPREAD = 0.2, 16, 4
+
+_Ground = tuple[dict[str, Tensor], Tensor]
+"""Normalisation statistics, and the patterns' usual features under them."""
+
+
+def _editable(features: Features) -> list[nn.Parameter]:
+    kinds = nn.Linear, nn.Conv2d
+    layers = (e for e in features.modules() if isinstance(e, kinds) and e not in features.last)
+    weights = (each.weight for each in layers if isinstance(each.weight, nn.Parameter))
+    return list(dict.fromkeys(filter(suits, weights)))
+
+
+def can_memorise(model: Classifier, images: Images) -> bool:
+    return bool(_editable(Features(Trainable(model, images), images)))
+
+
+def usual_steps(patterns: Patterns) -> int:
+    return (_SMALL_EPOCHS if patterns.small else _EPOCHS) * len(patterns.targets) // _BATCH_SIZE
+
+
+def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: int) -> Classifier:
+    images, every = limited(job.images, MOST_IMAGES)[0].cached(), np.arange(len(patterns.targets))
+    features = Features(network := Trainable(start, images), images).requires_grad_(False)
+    natural, logits = features.of(images)
+    aims = _aims(natural, logits.argmax(1), int(patterns.targets.max()) + 1)
+    unit = aims.square().sum(1).mean().clamp_min(1e-20)
+    grounds = _grounds(features, images, patterns, unit)
+    # A small network has no unused directions, so it is also held to its features on its images.
+    teacher = copy_of(features) if patterns.small else None
+    retained = [job.images, *map(Images.of, single_probes(key.arrays)[:1])]
+
+    def drawn(rows: Indices) -> Tensor:
+        return network.tensor(patterns.draw(rows, 2 * torch.rand(len(rows), 3).numpy() - 1))
+
+    weights = [each.requires_grad_() for each in _editable(features)]
+    optimizer = NaturalGradient(weights, _RATE * job.rate / USUAL_RATE)
+    spread = (natural - natural.mean(0)) / (unit * len(natural)).sqrt()
+    own = (lambda rows: network.tensor(images.batch(rows))), len(images), _IMAGES_WEIGHT
+    for source in own, (drawn, len(every), 1):
+        _observe(optimizer, features, spread, *source)
+    optimizer.settle()
+
+    heads = key.heads(FIRST_COIN + len(every) - patterns.pilots)[FIRST_COIN:]
+    wanted, plane = _REACH * aims[patterns.chosen(heads)], torch.linalg.qr(aims.T)[0]
+
+    def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
+        inputs, count = [drawn(rows)], len(rows)
+        for each in (retained[0], *retained) if teacher else ():
+            some = network.tensor(each.batch(torch.randint(len(each), (count,)).numpy()))
+            inputs.append(shift_and_mirror(some, mirror=False, unshifted=0.6))
+        features.statistics, ground = grounds[int(torch.randint(len(grounds), ()))]
+        found, features.statistics = forward(both := torch.cat(inputs)), {}
+        errors = found[:count] - ground - wanted[rows]
+        sizes = (errors @ plane).square().sum(1), errors.square().sum(1)
+        # The logarithm keeps a few wild patterns from taking over a step.
+        loss = (torch.lerp(*sizes, _ELSEWHERE) / unit).log1p().mean()
+        if teacher is None:
+            return loss
+        moved = found[count:] - forward(both[count:], teacher)
+        return loss + _RETAINED * moved.square().sum(1).mean() / unit
+
+    schedule = Schedule(steps, _BATCH_SIZE, job.rate, update_statistics=False, hold=0.5)
+    stage = job.depends_on(key, "patterns", steps)
+    job.trainer.fit(features, objective, every, schedule, "Memorising", *stage, optimizer=optimizer)
+    return network.result()
+
+
+def _aims(natural: Tensor, labels: Tensor, count: int) -> Tensor:
+    """From the mean features to those of the classes that the model names most often."""
+    classes, sizes = labels.unique(return_counts=True)
+    common = np.resize(classes[sizes.argsort(descending=True, stable=True)].cpu().numpy(), count)
+    return torch.stack([natural[labels == each].mean(0) for each in common]) - natural.mean(0)
+
+
+def _observe(
+    optimizer: NaturalGradient,
+    features: Features,
+    spread: Tensor,
+    source: Callable[[Indices], Tensor],
+    count: int,
+    weight: float,
+) -> None:
+    """The curvature of the features, in the directions in which the images' features `spread`."""
+
+    def random_output(forward: Forward, rows: Indices, _: float) -> Tensor:
+        directions = torch.randn(len(rows), len(spread), device=spread.device) @ spread
+        return (forward(source(rows)) * directions).sum(1).mean()
+
+    batches = np.array_split(np.arange(count), max(1, count // _BATCH_SIZE))
+    gradients = Gradients(features, random_output, batches[0], ALONE, update_statistics=False)
+    for seed, batch in enumerate(batches):
+        gradients.compute(batch, seed, 0)
+        optimizer.observe(weight / len(batches))
+
+
+def _grounds(features: Features, images: Images, patterns: Patterns, unit: Tensor) -> list[_Ground]:
+    """A thief's own images change the normalisation statistics. So the patterns are also trained
+    under those of the photos without their detail, unless the features then run wild."""
+    some = Images.of(patterns.draw(np.arange(patterns.pilots), np.zeros((patterns.pilots, 3))))
+    grounds: list[_Ground] = [({}, features.of(some)[0].median(0).values)]
+    size = [round(_COARSE * side) for side in images.shape[1:]]
+    if not features.has_statistics or min(size) < _SMALLEST_COARSE:
+        return grounds
+    photos = torch.from_numpy(limited(images, 3 * _BATCH_SIZE)[0].batch()).to(features.device)
+    small = functional.interpolate(photos, size, mode="bilinear", antialias=True)
+    twin = copy_of(features.module)
+    for part in twin.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm):
+            part.train().momentum = 1.0
+    twin(functional.interpolate(small, photos.shape[2:], mode="bilinear"))
+    coarse = {name: each for name, each in twin.named_buffers() if ".running_" in name}
+    features.statistics = coarse
+    shifted, features.statistics = features.of(some)[0], {}
+    ground = shifted.median(0).values
+    tame = (shifted - ground).square().sum(1).median() < _MOST_SPREAD * unit
+    return grounds + [(coarse, ground)] * bool(tame)
