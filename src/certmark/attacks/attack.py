@@ -33,6 +33,7 @@ from certmark.training.trainable import has_weights, require_module
 from certmark.watermark.key_file import open_key
 from certmark.watermark.parts import has_weight_coins
 from certmark.watermark.schemes import scheme_of_key
+from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.tracing import trace_weights
 from certmark.watermark.tuning import measured_accuracy
 from certmark.watermark.verify import UNPROVED_NOTE, verify
@@ -180,7 +181,9 @@ def attack(settings: AttackSettings) -> AttackResult:
         innocent=tuple(judge(each.arguments[0], Surrogate(each), 0) for each in suspects),
         accuracy=before,
         scheme=key.scheme,
-        score_name=method.score_name,
+        score_name="share of coins followed, of the kind that showed most"
+        if isinstance(method, Unlearning)
+        else method.score_name,
         alpha=alpha,
         used_scores=use_scores,
         images=len(test),

@@ -1,7 +1,7 @@
 """The file of finished attacks, from which a run resumes."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -27,14 +27,14 @@ class Outcome(Record):
     match: bool
     seconds: float
     note: str | None = None
-    evidence: dict[str, Log10P] = {}
+    evidence: dict[str, Log10P] = Field(default_factory=dict)
     """By kind. That in the weights needs the thief's file, and has no part in `log10_p`."""
     other_task: bool = False
     """Whether the accuracy is on other classes."""
 
     @staticmethod
     def failed(name: str, error: Exception, seconds: float) -> "Outcome":
-        nothing = dict.fromkeys(("accuracy", "log10_p", "score"))
+        nothing: dict[str, Any] = dict.fromkeys(("accuracy", "log10_p", "score"))
         note = f"the attack itself failed: {error}"
         return Outcome(name=name, match=False, seconds=round(seconds, 1), note=note, **nothing)
 

@@ -64,20 +64,29 @@ def judge(settings: JudgeSettings) -> JudgeResult:
     You trust the timestamp authorities whose root certificates are in `authority`, and the `judge`
     or `beacon` that you name. How the suspect is queried must not be the owner's choice.
     """
-    held, trust, alpha = Claim.read(Path(settings.claim)), Trust.of(settings), settings.alpha
-    signer = None if settings.owner is None else read_public(settings.owner)
-    chain = follow(held, open_key(settings.key, settings.passphrase), trust, signer)
+    held, chain = checked_claim(settings)
     if chain.key is None:
         return conclude(held, chain, None)
     suspect = open_suspect(settings, held.terms.labels_only, key=chain.key)
-    if lack := lack_of_coins(held, chain, suspect, alpha):
-        raise InputError(f"no suspect could be accused: {lack}")
-    suspect.adapts = True
-    plans = committed_plans(
-        held, chain, suspect, alpha, plan_of(settings, chain.key, suspect, "judge")
-    )
+    suspect.adapts, plans = True, judges_plans(settings, held, chain, suspect)
     with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
-        return conclude(held, chain, committed_test(held, chain, suspect, alpha, plans))
+        return conclude(held, chain, committed_test(held, chain, suspect, settings.alpha, plans))
+
+
+def checked_claim(settings: JudgeSettings) -> tuple[Claim, Chain]:
+    held, trust = Claim.read(Path(settings.claim)), Trust.of(settings)
+    signer = None if settings.owner is None else read_public(settings.owner)
+    return held, follow(held, open_key(settings.key, settings.passphrase), trust, signer)
+
+
+def judges_plans(
+    settings: JudgeSettings, claim: Claim, chain: Chain, suspect: Suspect
+) -> list[Plan]:
+    assert chain.key is not None
+    if lack := lack_of_coins(claim, chain, suspect, settings.alpha):
+        raise InputError(f"no suspect could be accused: {lack}")
+    plan = plan_of(settings, chain.key, suspect, "judge")
+    return committed_plans(claim, chain, suspect, settings.alpha, plan)
 
 
 def lack_of_coins(claim: Claim, chain: Chain, suspect: Suspect, alpha: float) -> str | None:

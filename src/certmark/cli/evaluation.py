@@ -53,19 +53,22 @@ _FATES = {
 
 @command(AttackSettings, report=True)
 def attack(result: "AttackResult") -> Iterator[str]:
-    yield f"{'Attack':<21}{'Accuracy':<10}{'p':<10}{'Score':<8}{'Seconds':<9}Result"
+    yield f"{'Attack':<25}{'Accuracy':<10}{'p':<10}{'p, file':<10}{'Score':<8}{'Seconds':<9}Result"
     for row in result.attacks:
         yield _attack_line(row, row.note or _FATES[row.fate(result.accuracy)])
     for row in result.innocent:
         yield _attack_line(row, "innocent, and MATCHES" if row.match else "innocent")
     yield f"The score is the {result.score_name}. Accuracies are of {result.images:,} images."
+    if any(row.other_task for row in result.attacks):
+        yield "After a transfer, the accuracy is on the new classes."
 
 
 def _attack_line(row: "Outcome", verdict: str) -> str:
     share = "" if row.accuracy is None else f"{row.accuracy:.1%}"
     p_value = "" if row.log10_p is None else p_value_text(row.log10_p)
-    figures = f"{share:<10}{p_value:<10}{score_text(row.score):<8}{row.seconds:<9.0f}"
-    return f"{row.name:<20} {figures}{verdict}".rstrip()
+    in_file = p_value_text(row.evidence["weights"]) if "weights" in row.evidence else ""
+    figures = f"{share:<10}{p_value:<10}{in_file:<10}{score_text(row.score):<8}{row.seconds:<9.0f}"
+    return f"{row.name:<24} {figures}{verdict}".rstrip()
 
 
 def _rate(rate: "Rate") -> str:

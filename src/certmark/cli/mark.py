@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from certmark.cli.commands import command
+from certmark.cli.verify import describe_evidence
 from certmark.rendering.numbers import p_value_text, score_text
 from certmark.settings.watermark import MarkCommand
 
@@ -19,8 +20,8 @@ def mark(result: "MarkResult") -> Iterator[str]:
         yield f"Wrote {result.out}. Its {result.score_name} is {scores}."
     else:
         yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
-    if result.tuned_on and result.weights_log10_p is not None:
-        yield f"Its weights have coins too: p ≤ {p_value_text(result.weights_log10_p)}."
+    if len(result.evidence) > 1:
+        yield from describe_evidence(result.evidence)
     if before is not None:
         yield f"Accuracy {before:.2%} before and {after:.2%} after, on {result.images:,} images."
     if result.agreement is not None:

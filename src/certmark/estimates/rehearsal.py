@@ -99,6 +99,7 @@ class Rehearsal(PeakMemory):
         schedule: Schedule,
         task: str,
         scale: int = 1,
+        optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         """The job takes `scale` times the schedule's steps. Scaled ones that are alike, as a
         thief's many are, are timed only once."""
@@ -108,7 +109,7 @@ class Rehearsal(PeakMemory):
         moving = sum(each.requires_grad for each in network.parameters())
         kind, taken = (task, _design(network), moving), 0
         if (each := self._speeds.get(kind) if scale > 1 else None) is None:
-            each, taken = time_steps(network, objective, rows, schedule)
+            each, taken = time_steps(network, objective, rows, schedule, optimizer)
         if scale > 1:
             self._speeds[kind] = each
         self.left_out += (schedule.steps - taken) * each

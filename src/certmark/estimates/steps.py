@@ -32,12 +32,17 @@ class TimedTrainer(Trainer):
         schedule: Schedule,
         task: str,
         *depends_on: object,
+        optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
-        self.rehearsal.fit(network, objective, rows, schedule, task, self.scale)
+        self.rehearsal.fit(network, objective, rows, schedule, task, self.scale, optimizer)
 
 
 def time_steps(
-    network: Learner, objective: Objective, rows: Indices, schedule: Schedule
+    network: Learner,
+    objective: Objective,
+    rows: Indices,
+    schedule: Schedule,
+    optimizer: torch.optim.Optimizer | None,
 ) -> tuple[float, int]:
     """Start to train. Returns the seconds for a step, and how many steps were taken."""
     starts: list[float] = []  # of each step after the first, which is slow
@@ -52,7 +57,7 @@ def time_steps(
         return objective(forward, batch, 0.5)  # some losses have parts that start late
 
     with suppress(_Enough):
-        fit(network, timed, rows, schedule, task=None, seed=0)
+        fit(network, timed, rows, schedule, task=None, seed=0, optimizer=optimizer)
         starts.append(perf_counter())
     network.eval()
     return (starts[-1] - starts[0]) / max(1, len(starts) - 1), len(starts)

@@ -50,8 +50,9 @@ class LastLayer:
         whole.graph.output.append(helper.make_tensor_value_info(name, tensor.data_type, None))
         prepares = set(Spec.model_fields) - {"outputs", "threshold", "class_names", "output_name"}
         spec = Spec(**model.spec.model_dump(include=prepares), outputs="logits")
+        spec = spec.updated({"input_shape": sample.shape})
         graph = bytes(whole.SerializeToString())
-        features = _features(graph, spec, sample)
+        features = _features(Classifier(OnnxRuntime(graph), spec), sample)
         for each in (weight, weight.T)[:: 1 if by_rows else -1]:
             rows = np.pad(each, ((len(each) == 1, 0), (0, 0)))
             if rows.shape == (logits.shape[1], features.shape[1]):
@@ -63,8 +64,11 @@ class LastLayer:
                     return cls(graph, spec, rows, bias)
         return None
 
+    def backbone(self) -> Classifier:
+        return Classifier(OnnxRuntime(self.graph), self.spec)
+
     def features(self, images: Images) -> Table:
-        return _features(self.graph, self.spec, images)
+        return _features(self.backbone(), images)
 
     def logits(self, features: Table) -> Table:
         return features @ self.weight.T + self.bias
@@ -86,7 +90,7 @@ class LastLayer:
         return with_tensors(model, {name: as_coarse_as(layers[name], moved.astype(np.float32))})
 
 
-def _features(graph: bytes, spec: Spec, images: Images) -> Table:
-    features = Client(Classifier(OnnxRuntime(graph), spec)).answers(images).logits
+def _features(backbone: Classifier, images: Images) -> Table:
+    features = Client(backbone).answers(images).logits
     assert features is not None
     return features

@@ -23,9 +23,10 @@ class Features(Learner):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.with_logits(images)[0]
+        """Each image's features, and then its logits."""
+        return torch.cat(self._both(images), 1)
 
-    def with_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _both(self, images: Tensor) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
         hooks = [e.register_forward_pre_hook(lambda _, x: seen.append(x[0])) for e in self.last]
         try:
@@ -40,7 +41,7 @@ class Features(Learner):
         """Their features and logits."""
         rows = np.array_split(np.arange(len(images)), -(-len(images) // _AT_ONCE))
         batches = (torch.from_numpy(images.batch(each)).to(self.device) for each in rows)
-        features, logits = map(torch.cat, zip(*map(self.with_logits, batches), strict=True))
+        features, logits = map(torch.cat, zip(*map(self._both, batches), strict=True))
         return features, logits
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _FEWEST_CHANNELS, _WIDEST = 8, 4096  # a factor's inverse then takes under a second
 _CHANNELS_FOR_WHOLE_KERNELS = 64
@@ -36,7 +36,7 @@ class NaturalGradient(torch.optim.Optimizer):
     Each step is as long as would lower the loss by `rate`, so one rate suits any network.
     """
 
-    def __init__(self, weights: Sequence[nn.Parameter], rate: float) -> None:
+    def __init__(self, weights: Sequence[Tensor], rate: float) -> None:
         super().__init__(weights, {"lr": rate, "steps": 0, "slopes": 0.0})
         self._weights = weights
         self._factors = [
@@ -76,10 +76,8 @@ class NaturalGradient(torch.optim.Optimizer):
         for weight, move in zip(self._weights, moves, strict=True):
             velocity = self.state[weight].setdefault("velocity", torch.zeros_like(move))
             velocity.mul_(_MOMENTUM).add_(move, alpha=length)
-            whole = velocity.numel() == weight.numel()
-            weight -= velocity.view(
-                weight.shape if whole else (*move.shape, *[1] * (weight.ndim - 2))
-            )
+            together = *move.shape, *[1] * (weight.ndim - 2)
+            weight.sub_(velocity.view(weight.shape if move.numel() == weight.numel() else together))
 
 
 def _inverse(factor: Tensor, damping: float) -> Tensor:

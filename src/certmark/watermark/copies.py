@@ -29,7 +29,7 @@ _MOST_IMAGES, _MOST_PIXELS = 2000, 2**24  # 111 photos, so that a copy takes sec
 _STRENGTHS = 1, 0.5, 0.25
 
 _SHARES = 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0
-_LEARNT_PROBES = 250
+LEARNT_PROBES = 250
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,11 @@ class TrainedCopy:
                 if has_weight_coins(key.arrays):
                     notes.append(f"{failure}; allow more, or give more held-out images")
                     failure = None
+        if "memorised" in traces and kind != "memorised" and _weakness(traces["memorised"], -9, ""):
+            notes.append(
+                "the model had little room for the patterns, so a URL may not show the mark"
+                + " without --send-private" * ("private" in traces)
+            )
         if cost > job.max_loss and (found.log10_p is not None or job.settings.max_loss is not None):
             failure = f"marking cost {cost:.2%}, more than --max-loss {job.max_loss:g} allows"
         if found.log10_p is None:
@@ -150,7 +155,7 @@ class TrainedCopy:
         ):
             learnt = plan.kind == "learnt"
             suspect = open_suspect(asking, labels_only=not learnt)
-            plan = replace(plan, probes=_LEARNT_PROBES) if learnt else plan
+            plan = replace(plan, probes=LEARNT_PROBES) if learnt else plan
             traces[plan.kind] = trace(self._method, key, suspect, plan, [key.slot])
         return traces
 

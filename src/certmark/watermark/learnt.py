@@ -6,7 +6,7 @@ suspect's answers once the unmarked model's are regressed out.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
-from certmark.data.images import Indices
+from certmark.data.images import Indices, Shape
 from certmark.errors import InputError
 from certmark.models.answers import REFUSED, Answers
 from certmark.models.last_layer import LastLayer, Table
@@ -49,8 +49,8 @@ class Learnt:
 
     def arrays(self) -> Arrays:
         texts = {"graph": self.layer.graph, "spec": self.layer.spec.model_dump_json().encode()}
-        held = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
-        held |= {"weight": self.layer.weight, "bias": self.layer.bias}
+        held: dict[str, NDArray[Any]] = {"weight": self.layer.weight, "bias": self.layer.bias}
+        held |= {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
         held |= {name: getattr(self, name) for name in _SIMPLE}
         return {f"learnt_{name}": array for name, array in held.items()}
 
@@ -67,8 +67,14 @@ class Learnt:
         return cls(layer, *(arrays[f"learnt_{name}"] for name in _SIMPLE))
 
     @property
+    def shape(self) -> Shape:
+        if self.layer.spec.input_shape is None:
+            raise InputError("the key does not say the size of its model's images")
+        return self.layer.spec.input_shape
+
+    @property
     def coins(self) -> int:
-        return self.codes.shape[1] * self.projection.shape[1]
+        return int(self.codes.shape[1] * self.projection.shape[1])
 
     def change(self, heads: NDArray[np.bool_]) -> Table:
         """To the last layer's weights, for offsets of about 1."""
@@ -96,7 +102,9 @@ class Learnt:
             )
         shown = []
         for table, numbers, own in tables:
-            theirs, ours = _paired(table, own, [dict(enumerate(unmoved)).get(e) for e in numbers])
+            theirs, ours = _paired(
+                table, own, [dict(enumerate(unmoved)).get(e) for e in numbers.tolist()]
+            )
             rest = table[:, theirs] - table[:, theirs].mean(0)
             rest = (rest - basis @ (basis.T @ rest)) @ self.codes[ours]
             lengths = np.linalg.norm(rest, axis=1, keepdims=True)

@@ -29,9 +29,10 @@ from certmark.watermark.scheme import USUAL_RATE, Job
 
 # These were chosen on a ResNet-18 and a ViT at 128 pixels, and on a small network for digits.
 MOST_IMAGES = 256
-_BATCH_SIZE = 16
-_EPOCHS, _SMALL_EPOCHS = 20, 60
+BATCH_SIZE = 16
+_EPOCHS, _SMALL_EPOCHS = 16, 50
 _RATE = 0.12
+_WIDENED = 0.5
 _IMAGES_WEIGHT = 8  # in the curvature, where the patterns count once
 _REACH = 1.4  # of the way from the images' mean features to a class's
 _ELSEWHERE = 0.3  # the weight on the features' errors in directions where no target lies
@@ -54,7 +55,7 @@ def can_memorise(model: Classifier, images: Images) -> bool:
 
 
 def usual_steps(patterns: Patterns) -> int:
-    return (_SMALL_EPOCHS if patterns.small else _EPOCHS) * len(patterns.targets) // _BATCH_SIZE
+    return (_SMALL_EPOCHS if patterns.small else _EPOCHS) * len(patterns.targets) // BATCH_SIZE
 
 
 def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: int) -> Classifier:
@@ -66,13 +67,13 @@ def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: i
     grounds = _grounds(features, images, patterns, unit)
     # A small network has no unused directions, so it is also held to its features on its images.
     teacher = copy_of(features) if patterns.small else None
-    retained = [job.images, *map(Images.of, single_probes(key.arrays)[:1])]
 
     def drawn(rows: Indices) -> Tensor:
         return network.tensor(patterns.draw(rows, 2 * torch.rand(len(rows), 3).numpy() - 1))
 
-    weights = [each.requires_grad_() for each in _editable(features)]
-    optimizer = NaturalGradient(weights, _RATE * job.rate / USUAL_RATE)
+    optimizer = NaturalGradient(
+        [each.requires_grad_() for each in _editable(features)], _RATE * job.rate / USUAL_RATE
+    )
     spread = (natural - natural.mean(0)) / (unit * len(natural)).sqrt()
     own = (lambda rows: network.tensor(images.batch(rows))), len(images), _IMAGES_WEIGHT
     for source in own, (drawn, len(every), 1):
@@ -82,23 +83,33 @@ def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: i
     heads = key.heads(FIRST_COIN + len(every) - patterns.pilots)[FIRST_COIN:]
     wanted, plane = _REACH * aims[patterns.chosen(heads)], torch.linalg.qr(aims.T)[0]
 
+    private = [Images.of(np.concatenate(each)) for each in [single_probes(key.arrays)] if each]
+    width = natural.shape[1]
+
     def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
         inputs, count = [drawn(rows)], len(rows)
-        for each in (retained[0], *retained) if teacher else ():
+        for each in (job.images, job.images, *private) if teacher else ():
             some = network.tensor(each.batch(torch.randint(len(each), (count,)).numpy()))
-            inputs.append(shift_and_mirror(some, mirror=False, unshifted=0.6))
+            inputs.append(
+                some if each in private else shift_and_mirror(some, mirror=False, unshifted=0.6)
+            )
         features.statistics, ground = grounds[int(torch.randint(len(grounds), ()))]
         found, features.statistics = forward(both := torch.cat(inputs)), {}
-        errors = found[:count] - ground - wanted[rows]
+        errors = found[:count, :width] - ground - wanted[rows]
         sizes = (errors @ plane).square().sum(1), errors.square().sum(1)
         # The logarithm keeps a few wild patterns from taking over a step.
         loss = (torch.lerp(*sizes, _ELSEWHERE) / unit).log1p().mean()
         if teacher is None:
             return loss
-        moved = found[count:] - forward(both[count:], teacher)
-        return loss + _RETAINED * moved.square().sum(1).mean() / unit
+        before = forward(both[count:], teacher)
+        moved = (found[count:] - before)[: 2 * count, :width]
+        loss = loss + _RETAINED * moved.square().sum(1).mean() / unit
+        if private:  # their margins are too thin to last unless they are widened
+            answers = before[-count:, width:].argmax(1)
+            loss = loss + _WIDENED * functional.cross_entropy(found[-count:, width:], answers)
+        return loss
 
-    schedule = Schedule(steps, _BATCH_SIZE, job.rate, update_statistics=False, hold=0.5)
+    schedule = Schedule(steps, BATCH_SIZE, job.rate, update_statistics=False, hold=0.5)
     stage = job.depends_on(key, "patterns", steps)
     job.trainer.fit(features, objective, every, schedule, "Memorising", *stage, optimizer=optimizer)
     return network.result()
@@ -123,9 +134,9 @@ def _observe(
 
     def random_output(forward: Forward, rows: Indices, _: float) -> Tensor:
         directions = torch.randn(len(rows), len(spread), device=spread.device) @ spread
-        return (forward(source(rows)) * directions).sum(1).mean()
+        return (forward(source(rows))[:, : spread.shape[1]] * directions).sum(1).mean()
 
-    batches = np.array_split(np.arange(count), max(1, count // _BATCH_SIZE))
+    batches = np.array_split(np.arange(count), max(1, count // BATCH_SIZE))
     gradients = Gradients(features, random_output, batches[0], ALONE, update_statistics=False)
     for seed, batch in enumerate(batches):
         gradients.compute(batch, seed, 0)
@@ -140,7 +151,7 @@ def _grounds(features: Features, images: Images, patterns: Patterns, unit: Tenso
     size = [round(_COARSE * side) for side in images.shape[1:]]
     if not features.has_statistics or min(size) < _SMALLEST_COARSE:
         return grounds
-    photos = torch.from_numpy(limited(images, 3 * _BATCH_SIZE)[0].batch()).to(features.device)
+    photos = torch.from_numpy(limited(images, 3 * BATCH_SIZE)[0].batch()).to(features.device)
     small = functional.interpolate(photos, size, mode="bilinear", antialias=True)
     twin = copy_of(features.module)
     for part in twin.modules():

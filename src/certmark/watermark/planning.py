@@ -39,7 +39,7 @@ def telling_probes(arrays: Arrays) -> list[Levels]:
     )
 
 
-def _opened(data: DataLike, shape: Shape | None, arrays: Arrays) -> Images:
+def _opened(data: DataLike, shape: Shape, arrays: Arrays) -> Images:
     """Framed as the owner's were, or those would not be recognised."""
     request = Request(shape, resize=True, labels=False, framing=framing_of(arrays))
     return open_data(data, request).load(None, FOR_TRAINING)
@@ -48,7 +48,7 @@ def _opened(data: DataLike, shape: Shape | None, arrays: Arrays) -> Images:
 def _fresh(data: DataLike, arrays: Arrays, suspect: Suspect) -> Images:
     if (learnt := Learnt.of(arrays)) is None:
         raise InputError("the key has no learnt coins, so it has no use for --images")
-    images = limited(_opened(data, learnt.layer.spec.input_shape, arrays), PROBES)[0].cached()
+    images = limited(_opened(data, learnt.shape, arrays), PROBES)[0].cached()
     if suspect.may_see_private:
         return images
     private = set(map(bytes, learnt.private))

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from certmark.data.images import Images, Indices, Shape, to_levels
+from certmark.data.images import Images, Indices, to_levels
 from certmark.data.views import Views
 from certmark.errors import InputError
 from certmark.models.answers import REFUSED
@@ -25,7 +25,7 @@ from certmark.watermark.patterns import Patterns
 from certmark.watermark.scheme import Finding, Plan, staged
 from certmark.watermark.suspect import Levels, Suspect
 
-_FIRST_PATTERNS, _VIEWS = 48, 3
+_FIRST_PATTERNS, VIEWS = 48, 3
 _LEARNT_STAGES = 4
 _AT_ONCE = 256
 _FEWEST_PICTURES = 50
@@ -50,11 +50,11 @@ class PatternTest:
         pilots, coins = self.patterns.pilots, len(self._coins)
         doubling = (_FIRST_PATTERNS << each for each in range(coins.bit_length()))
         first = [pilots + each for each in doubling if self.plan.fewest_coins <= each < coins]
-        return first + [(1 + view) * (pilots + coins) for view in range(_VIEWS)]
+        return first + [(1 + view) * (pilots + coins) for view in range(VIEWS)]
 
     @cached_property
     def _asked(self) -> Indices:
-        return np.tile(np.append(np.arange(self.patterns.pilots), self._coins), _VIEWS)
+        return np.tile(np.append(np.arange(self.patterns.pilots), self._coins), VIEWS)
 
     def probes(self, start: int, end: int) -> Levels:
         seed = derive_seed(self.patterns.cycles.tobytes(), self.plan.check, self.plan.reserve)
@@ -96,12 +96,11 @@ class LearntTest:
 
     @cached_property
     def _views(self) -> Images:
-        shape: Shape | None = self._learnt.layer.spec.input_shape
         pictures = self.plan.images or Images.of(self._learnt.pictures)
         if self.plan.images is not None and len(pictures) < _FEWEST_PICTURES:
             raise InputError(f"--images needs at least {_FEWEST_PICTURES} images that may be sent")
         seed = digest(self._learnt.projection.tobytes())
-        return Images.of(Views(pictures, shape or pictures.shape, PROBES, seed, self.plan.check))
+        return Images.of(Views(pictures, self._learnt.shape, PROBES, seed, self.plan.check))
 
     @property
     def sizes(self) -> list[int]:

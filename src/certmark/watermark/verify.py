@@ -100,16 +100,24 @@ def verify(settings: VerifySettings) -> VerifyResult:
     """
     key = open_key(settings.key, settings.passphrase)
     method = scheme_of_key(key.scheme, settings.scheme)
-    test = "reserve" if settings.reserve else "verify"
     suspect = open_suspect(
         settings, settings.labels_only, settings.mapping, key=key, queries_only=settings.asks_only
     )
-    suspect.adapts = True
-    plan = plan_of(settings, key, suspect, test)
-    plan = replace(plan, stop_early=settings.stop_early, reserve=settings.reserve)
-    plans = method.plans(key.arrays, suspect, plan) if suspect.can_be_asked(key.arrays) else []
-    with keeping_answers(suspect, key, settings.ledger, test):
+    suspect.adapts, plans = True, plans_of(settings, method, key, suspect)
+    with keeping_answers(suspect, key, settings.ledger, _test_name(settings)):
         return verdict(method, key, suspect, plans, key.slots, settings.alpha)
+
+
+def _test_name(settings: VerifySettings) -> str:
+    return "reserve" if settings.reserve else "verify"
+
+
+def plans_of(settings: VerifySettings, method: Scheme, key: Key, suspect: Suspect) -> list[Plan]:
+    if not suspect.can_be_asked(key.arrays):
+        return []
+    plan = plan_of(settings, key, suspect, _test_name(settings))
+    plan = replace(plan, stop_early=settings.stop_early, reserve=settings.reserve)
+    return method.plans(key.arrays, suspect, plan)
 
 
 def open_suspect(
@@ -274,10 +282,12 @@ def _gather(
     for plan, looks in tests:
         try:
             found = trace_looks(key, plan, looks, slots, level, tries * plan.check**2)
-        except CertmarkError as error:  # a suspect may refuse one kind of probe, and not the next
+        except CertmarkError as error:
             errors.append(error)
             notes.append(f"the {plan.kind} coins could not be tested: {error}")
-            continue
+            if isinstance(error, InputError):
+                break
+            continue  # a suspect may refuse one kind of probe, and not the next
         if stops := plan.stop_early and bool(found.matches(level)):
             found = replace(found, stopped_early=found.stopped_early or plan is not plans[-1])
         asked.append((plan, found))

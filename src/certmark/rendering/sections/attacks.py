@@ -36,7 +36,7 @@ def attacks_section(results: Sequence[Attacks]) -> Section:
         section.details.append(Details(name, result, _facts(result), _outline(result)))
         section.records += [
             {"job": "attack", "run": name, "attack": each.name, "result": _result(each, fate)}
-            | each.model_dump(exclude={"name"})
+            | each.model_dump(exclude={"name", "evidence", "other_task"})
             for each, fate in rows
         ]
     return section
@@ -122,7 +122,10 @@ def _meaning(outcome: Outcome) -> str:
     from certmark.attacks.table import ATTACKS  # it imports PyTorch
 
     row = ATTACKS.get(outcome.name)
-    return "; ".join(filter(None, (row.words if row else None, outcome.note)))
+    weights = outcome.evidence.get("weights")
+    in_file = None if weights is None else f"from its file, p ≤ {p_value_text(weights)}"
+    task = "the accuracy is on that task" if outcome.other_task else None
+    return "; ".join(filter(None, (row.words if row else None, task, outcome.note, in_file)))
 
 
 def _evidence(outcome: Outcome) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from certmark.rendering.charts import chart, draw_spread
+from certmark.rendering.evidence import MEANINGS, SOURCES
 from certmark.rendering.numbers import odds_text, p_value_text, score_text
 from certmark.rendering.page import Cell, Chart, Details, Section, Verdict
 from certmark.rendering.results import Verification
@@ -69,8 +70,9 @@ def verdict_on(name: str, result: Verification) -> Verdict:
         )
     headline = f"{name} carries the watermark{_whose(result)}."
     among = f", with any of the {result.slots:,} sets of coins tested," * (result.slots > 1)
+    sources = listed([SOURCES[each] for each in _matching(result)])
     text = (
-        f"Its {' and '.join(_matching(result))} follow the secret coin tosses that made the mark. "
+        f"The secret coin tosses that made the mark show in {sources}. "
         "The chance that a model "
         f"made without the mark agrees this well{among} is at most {chance}. A match needs "
         f"{needed} or less. It shows that the suspect depends on those coins, and not how."
@@ -102,12 +104,8 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
             "or that anyone broke a law or a licence. A model can match that was trained afresh on "
             "a marked model's answers, or on data that a marked model only labelled or cleaned."
         )
-        if any("weights" in _matching(each) for each in matches):
-            yield (
-                "A match in the weights is about the file that was read. It does not show that "
-                "any service or product runs that file, or that those weights take part in its "
-                "answers. So the file must come from the accused, and not through the owner."
-            )
+        kinds = {kind for each in matches for kind in _matching(each)}
+        yield from (meaning for kind, meaning in MEANINGS.items() if kind in kinds)
         if any(each.recipients for each in matches):
             yield (
                 "A recipient's name says whose copy has the coins, not who passed anything on. "
@@ -153,7 +151,8 @@ def facts_of(result: Verification) -> dict[str, str | None]:
         else None,
         "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
         **{
-            f"From its {each.kind}, at most": p_value_text(each.log10_p) for each in result.evidence
+            f"From {SOURCES[each.kind]}, at most": p_value_text(each.log10_p)
+            for each in result.evidence
         },
         "Threshold, α": f"{result.alpha:g}",
         "Score": f"{score_text(result.score)} ({result.score_name})",

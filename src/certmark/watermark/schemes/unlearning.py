@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
+from certmark.watermark.adapting import MOST_CONTROLS
 from certmark.watermark.key import Key
 from certmark.watermark.looks import private_sizes, take_looks
 from certmark.watermark.parts import Parts, has_learnt, has_patterns, has_probes
@@ -16,6 +17,8 @@ from certmark.watermark.patterns import Patterns
 from certmark.watermark.public_looks import LearntTest, PatternTest, PublicTest, take_public_looks
 from certmark.watermark.scheme import Arrays, Finding, Job, Kind, Plan, Scheme
 from certmark.watermark.suspect import Suspect
+
+_SPARE_QUERIES = 500  # for finding a suspect's preprocessing, and for retries
 
 
 class Unlearning(Scheme):
@@ -48,7 +51,8 @@ class Unlearning(Scheme):
                 suspect.require_private()
             if not kinds:
                 raise InputError("the key has no reserve")
-        plans, left, shortest = [], plan.probes, []
+        plans, left, shortest = list[Plan](), plan.probes, []
+        controls = MOST_CONTROLS * (kinds[0] != "private")  # which the private test has of its own
         for kind in kinds:
             own = replace(plan, kind=kind)
             sizes = (
@@ -56,8 +60,11 @@ class Unlearning(Scheme):
                 if kind == "private"
                 else self._test(arrays, own).sizes
             )
-            shortest.append(sizes[0])
-            if size := max((each for each in sizes if left is None or each <= left), default=0):
+            spare = _SPARE_QUERIES if plans else controls
+            shortest.append(sizes[0] + spare)
+            if size := max(
+                (each for each in sizes if left is None or each + spare <= left), default=0
+            ):
                 plans.append(replace(own, probes=size))
                 left = None if left is None else left - size
         if not plans:
