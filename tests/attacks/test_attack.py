@@ -10,17 +10,18 @@ from scipy import ndimage
 
 import certmark
 from certmark import InputError, RunError
-from certmark.attacks import inputs
+from certmark.attacks import inputs, tuned
 from certmark.attacks.fine_tuning import reset
 from certmark.attacks.table import ATTACKS, Row
 from certmark.attacks.thief import Surrogate, Thief
 from certmark.models.client import settled
+from certmark.watermark.tuning import measured_accuracy
 
 DATA = {"train": task(1000), "test": task(400, seed=1)}
 
 
 @pytest.fixture(scope="module")
-def thief(marked, tmp_path_factory):
+def thief(marked, own_file, tmp_path_factory):
     labelled, unlabelled, test = (certmark.load_data(task(700, seed=seed)) for seed in (2, 3, 4))
     model = certmark.load_model(marked.model, input_shape=(1, 12, 12))
     outside = certmark.load_data(task(1500, classes=9, seed=5))
@@ -36,6 +37,8 @@ def thief(marked, tmp_path_factory):
         0,
         "cpu",
         tmp_path_factory.mktemp("t"),
+        certmark.load_data(task(700, seed=6)),
+        certmark.load_model(own_file),
     )
 
 
@@ -129,9 +132,33 @@ def test_trials_of_the_first_release_are_resumed(tmp_path, monkeypatch):
     assert certmark.attack(model, key, DATA, attacks=["none"], out=out).attacks[0].match
 
 
-def test_transfer_says_that_nothing_can_be_shown(marked):
-    (row,) = certmark.attack(marked.model, marked.key, DATA, attacks=["transfer"]).attacks
-    assert "nothing can be shown" in row.note and row.accuracy > 0.5
+def test_after_a_transfer_the_private_coins_are_lost_and_the_weights_are_not(marked):
+    result = certmark.attack(marked.model, marked.key, DATA, attacks=["transfer-head"])
+    (row,) = result.attacks
+    assert row.other_task and row.accuracy > 0.5 and row.fate(result.accuracy) == "lost"
+    assert row.evidence["weights"] < -20 and row.evidence["private"] == row.log10_p
+
+
+@pytest.mark.parametrize("name", ["prune-tuned", "fine-tune-tuned", "regularise-tuned", "seam"])
+def test_a_tuned_attack_keeps_within_five_points(name, thief):
+    thief = thief()
+    before = measured_accuracy(thief.model, thief.test)
+    assert measured_accuracy(ATTACKS[name].run(thief).model, thief.test) >= before - 0.05
+
+
+@pytest.mark.parametrize(("first", "bearable"), [(0, 2), (2, 2), (4, 2), (3, 9), (1, -1)])
+def test_the_search_finds_the_hardest_bearable_level_from_any_start(first, bearable, thief):
+    thief = thief()
+    ruined = certmark.load_model(lambda images: torch.zeros(len(images), 4))
+    attempt = lambda level: thief.model if level <= bearable else ruined  # noqa: E731
+    assert tuned._hardest(thief, attempt, (4, 3, 2, 1, 0), first)[1] == np.clip(bearable, 0, 4)
+
+
+def test_a_thief_with_the_training_images_spoils_the_private_probes(marked, data):
+    untouched, spoilt = certmark.attack(
+        marked.model, marked.key, data, attacks=["none", "near-duplicates"]
+    ).attacks
+    assert untouched.match and not spoilt.match and spoilt.accuracy > untouched.accuracy - 0.05
 
 
 def test_unknown_and_impossible_attacks_are_refused(marked):
@@ -139,6 +166,8 @@ def test_unknown_and_impossible_attacks_are_refused(marked):
         certmark.attack(marked.model, marked.key, DATA, attacks=["sand"])
     with pytest.raises(InputError, match="needs a PyTorch model"):
         certmark.attack(lambda x: marked.model.module(x), marked.key, DATA, attacks=["prune"])
+    with pytest.raises(InputError, match="give --pretrained"):
+        certmark.attack(marked.model, marked.key, DATA, attacks=["extract-soft-pretrained"])
     with pytest.raises(InputError, match="only 0 of --images are new"):
         certmark.attack(marked.model, marked.key, DATA, images=DATA)
 

@@ -12,8 +12,9 @@ import pytest
 from asn1crypto import cms, tsp
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from helpers import Counting
+from helpers import Counting, task
 from py_arkworks_bls12381 import G1Point
+from servers import Server
 from services import Authority, LocalBeacon, on_loopback
 
 import certmark
@@ -53,6 +54,7 @@ def court(tmp_path_factory):
 def commit(court, model, data, name, signer="owner", **options):
     files = SimpleNamespace(claim=court.folder / f"{name}.claim", key=court.folder / f"{name}.key")
     options = options if "beacon" in options else options | {"judge": court.trust["judge"]}
+    options = {"send_private": True} | options
     files.state = claim.commit(
         model, data, key=files.key, out=files.claim, identity=court.folder / signer, **options
     )
@@ -144,7 +146,7 @@ def test_an_honest_claim_is_upheld_against_the_copy_alone(court, honest, owner, 
 def test_a_judge_is_told_what_a_match_leaves_open_and_shown_no_image(court, honest, data, tmp_path):
     result = judged(court, honest, honest.marked.model, decoys=data)
     page = certmark.report(result, out=tmp_path / "page.html").out.read_text("utf-8")
-    for words in "supplied, chose or cleaned", "decoys did not come from the owner":
+    for words in "supplied, chose or cleaned", "decoys and --images did not come from the owner":
         assert words in str(result.verdict.notes) and words in page
     assert "data:image/png" not in page and "data:image/jpeg" not in page
     probe = open_key(honest.key).arrays["images"][0].tobytes()
@@ -525,3 +527,14 @@ def test_a_claim_on_labels_takes_no_copy_that_only_its_weights_would_show(court,
     files = register(court, owner.module, data, "labels", labels_only=True, coins=64, reserve=0)
     with pytest.raises(InputError, match="copies need training"):
         certmark.mark(owner.module, key=files.key, steps=0)
+
+
+def test_by_default_a_judge_gets_no_private_image_and_can_test_a_url(court, owner, data, victim):
+    files = register(court, owner.module, data, "public", send_private=False)
+    copy = certmark.mark(owner.module, data, key=files.key, max_loss=0.05).model
+    held = files.key.read_bytes()
+    assert not any(each.tobytes() in held for each in task(1000)[0])
+    with Server(copy.module) as stolen, Server(victim) as innocent:
+        found = judged(court, files, stolen.url(), images=task(500, seed=9)[0])
+        assert found.upheld and "--images did not come from the owner" in str(found.verdict.notes)
+        assert not judged(court, files, innocent.url()).upheld

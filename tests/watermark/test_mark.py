@@ -64,7 +64,7 @@ def test_the_reserve_does_not_make_a_mark_count_as_strong():
 def test_a_suspect_at_chance_gets_a_verdict_and_a_hint(marked, classes):
     result = certmark.verify(lambda images: torch.zeros(len(images), classes), marked.key)
     assert not result.match and any("class order" in note for note in result.notes)
-    assert ("nothing can be shown" in result.notes[0]) == (classes != 4)
+    assert ("they show nothing" in result.notes[0]) == (classes != 4)
 
 
 @pytest.mark.parametrize("fault", [lambda scores: scores[1:], lambda scores: scores * torch.nan])
@@ -89,7 +89,7 @@ def test_a_weak_mark_is_not_handed_over_and_a_retry_keeps_the_coins(owner, data,
     assert module.training and module.head.weight.equal(owner.module.head.weight)
 
 
-def test_a_costly_mark_is_not_handed_over(owner, tmp_path):
+def test_a_costly_mark_is_made_fainter_and_a_baselines_is_refused(owner, tmp_path):
     images, labels = task(1000)
     unsure = (
         owner.module(torch.from_numpy(images)[:, None] / 255)
@@ -98,9 +98,14 @@ def test_a_costly_mark_is_not_handed_over(owner, tmp_path):
         .values.argsort()[:60]
     )
     splits = {"train": (images, labels), "test": (images[unsure], labels[unsure])}  # the probes
+    result = certmark.mark(owner.module, splits, key=tmp_path / "k", seed=0)
+    assert result.accuracy_after >= result.accuracy_before - 0.01
+    assert "as strong" in result.notes[0] and "queries barely show the mark" in result.notes[1]
+    assert certmark.verify(result.model, result.key).match  # by its weights
+    files = {"key": tmp_path / "other", "out": tmp_path / "m.pt"}
     with pytest.raises(RunError, match="--max-loss"):
-        certmark.mark(owner.module, splits, key=tmp_path / "k", out=tmp_path / "m.pt", seed=0)
-    assert not (tmp_path / "m.pt").exists()
+        certmark.mark(owner.module, splits, scheme="published,beta=50", max_loss=0, **files)
+    assert not files["out"].exists()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """The broad coins, on a task that is large and hard enough to have a boundary."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import task, within
+from servers import Server
 
 import certmark
 from certmark.data.images import Images
@@ -17,7 +17,7 @@ from certmark.watermark.parts import Parts
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
-from certmark.watermark.tracing import trace
+from certmark.watermark.tracing import trace_looks
 
 DATA = {"train": task(12_000, contrast=7), "test": task(4000, seed=1, contrast=7)}
 
@@ -43,7 +43,16 @@ def test_a_copy_taught_bare_labels_on_new_images_matches_and_one_of_the_original
     )
     assert stolen.match and innocent.log10_p > -2
     assert stolen.score < 0.7  # the single coins are gone
-    assert not any("no broad coins" in note for note in marked.notes)
+
+
+def test_fresh_images_show_the_broad_coins_to_a_url_with_no_private_image(original, marked):
+    fresh = task(2000, seed=3, contrast=7)[0]
+    with Server(marked.model.module) as stolen, Server(original.module) as innocent:
+        found, unmarked = (
+            certmark.verify(each.url(), marked.key, images=fresh) for each in (stolen, innocent)
+        )
+    assert [each.kind for each in found.evidence] == ["learnt"]
+    assert found.log10_p < -20 and not unmarked.match
 
 
 @pytest.mark.parametrize("loosened", [False, True])
@@ -96,7 +105,7 @@ def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
         amplitudes.append(given[-1].amplitude)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("certmark.watermark.embed.embed", stop)
+    monkeypatch.setattr("certmark.watermark.private_coins.embed", stop)
     for loss in 0.002, 0.02:
         with pytest.raises(KeyboardInterrupt):
             certmark.mark(original, DATA, key=marked.key, max_loss=loss)
@@ -106,12 +115,12 @@ def test_a_retry_is_the_same_key_and_more_loss_allows_a_stronger_tilt(
     assert amplitudes[2] == amplitudes[1] / 2
 
 
-def test_a_mark_that_costs_too_much_is_told_to_tilt_less(original, marked, monkeypatch):
+def test_a_mark_that_costs_too_much_keeps_to_the_limit_by_itself(original, marked, monkeypatch):
     monkeypatch.setattr(Unlearning, "embed", lambda *_: marked.model)
-    assert marked.accuracy_after < marked.accuracy_before
-    for tilt, advice in (1, "--tilt 0.75;"), (0.75, "--tilt 0.5;"), (0, "fewer --coins"):
-        with pytest.raises(certmark.RunError, match=advice):
-            certmark.mark(original, DATA, key=marked.key, max_loss=0, tilt=tilt)
+    cost = marked.accuracy_before - marked.accuracy_after
+    fainter = certmark.mark(original, DATA, key=marked.key, max_loss=0.7 * cost)
+    assert fainter.accuracy_before - fainter.accuracy_after <= 0.7 * cost
+    assert "as strong" in fainter.notes[0] and marked.log10_p < fainter.log10_p < -12
     for tilt in -0.1, 1.1, float("nan"):
         with pytest.raises(certmark.InputError, match="--tilt must be"):
             certmark.mark(original, DATA, key=marked.key, tilt=tilt)
@@ -122,7 +131,6 @@ def test_the_reserve_follows_the_broad_coins_and_early_looks_reach_them(original
     key, plan = open_key(marked.key), Plan(stop_early=True)
     looks = list(Unlearning().looks(key.arrays, Suspect(original, labels_only=False), plan))
     assert [len(each.statistics) for each in looks] == [2, 2, 6, 6, 6]
-    replay = SimpleNamespace(looks=lambda *_: looks)
     keys = (replace(key, secret=digest(number)) for number in range(150))
-    found = sum(bool(trace(replay, each, None, [plan], [0], 0.2).matches(0.2)) for each in keys)
+    found = sum(bool(trace_looks(each, plan, looks, [0], 0.2, 1).matches(0.2)) for each in keys)
     assert within(found, 150, 0.2)

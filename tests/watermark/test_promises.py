@@ -16,7 +16,6 @@ from certmark.watermark.key import Key, toss
 from certmark.watermark.parts import Parts
 from certmark.watermark.probes import Probes, by_closeness, select, survey
 from certmark.watermark.scheme import Plan
-from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.verify import open_suspect
 
 KEYS = 3000
@@ -111,7 +110,7 @@ def test_a_users_weights_may_be_any_numbers(scale):
     assert evidence.log10_p([weights], weights > 0) < -25
 
 
-class Replay(Unlearning):
+class Replay:
     """A suspect's findings do not depend on the coins, so they can be held against many keys."""
 
     def __init__(self, key, model, plan):
@@ -121,14 +120,11 @@ class Replay(Unlearning):
             )
         )
 
-    def looks(self, *_):
-        return iter(self.found)
-
 
 def false_matches(key, scheme, plan, keys, alpha, slots=(0,)):
     others = (replace(key, secret=digest(number)) for number in range(keys))
     return sum(
-        bool(tracing.trace(scheme, each, None, [plan], slots, alpha).matches(alpha))
+        bool(tracing.trace_looks(each, plan, scheme.found, slots, alpha, 1).matches(alpha))
         for each in others
     )
 
@@ -151,7 +147,7 @@ def test_looks_that_did_not_share_alpha_would_be_noticed(key, owner, monkeypatch
 def test_among_1000_recipients_a_third_is_rarely_named(key, shared):
     """Two recipients average their copies: where their coins differ, either may win."""
     probes, random, wrongly = Parts.of(key.arrays).single, np.random.default_rng(0), 0
-    trials, alpha, scheme = 200, 0.1, Unlearning()
+    trials, alpha = 200, 0.1
     for number in range(trials):
         held = replace(key, secret=digest(number))
         pair = random.choice(np.arange(1, 1001), 2, replace=False)
@@ -160,9 +156,8 @@ def test_among_1000_recipients_a_third_is_rarely_named(key, shared):
             np.where(random.random(128) < 0.5, first, second), probes.rival, probes.own
         )
         finding = certmark.Finding(statistics=evidence.weigh(Answers(labels, None), probes))
-        scheme.looks = lambda *_, finding=finding: [finding]
         level = alpha if shared else 30 * alpha
-        named = tracing.trace(scheme, held, None, [Plan()], range(1001), level).matches(level)
+        named = tracing.trace_looks(held, Plan(), [finding], range(1001), level, 1).matches(level)
         assert set(named) & set(pair)
         wrongly += bool(set(named) - set(pair))
     assert within(wrongly, trials, alpha) == shared

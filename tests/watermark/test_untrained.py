@@ -88,7 +88,7 @@ def test_a_file_that_cannot_be_run_is_still_read(marked, copies, tmp_path, cli):
         "verify", tmp_path / "stolen.pt", "--key", marked.key, "--report", tmp_path / "r.html"
     )
     assert found.status == 0 and "only the weights were read" in found.out
-    assert "Its weights follow" in (tmp_path / "r.html").read_text("utf-8")
+    assert "show in its weights" in (tmp_path / "r.html").read_text("utf-8")
     refused = cli("verify", tmp_path / "stolen.pt", "--key", marked.key, "--queries-only")
     assert refused.status == 2 and "could run code" in refused.err
 
@@ -101,7 +101,7 @@ def test_a_file_that_cannot_be_run_is_still_read(marked, copies, tmp_path, cli):
 def test_the_kinds_share_alpha_and_a_new_head_leaves_the_weights(marked):
     both = certmark.verify(marked.model, marked.key)
     alone = certmark.verify(marked.model, marked.key, queries_only=True)
-    assert kinds(both) == ["weights", "answers"] and kinds(alone) == ["answers"]
+    assert kinds(both) == ["weights", "private"] and kinds(alone) == ["private"]
     assert both.evidence[1].log10_p == pytest.approx(alone.log10_p + np.log10(2))
     assert both.evidence[0].log10_p == pytest.approx(marked.weights_log10_p + np.log10(2))
     assert both.log10_p == min(each.log10_p for each in both.evidence)

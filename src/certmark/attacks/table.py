@@ -64,6 +64,7 @@ ATTACKS = {
     ),
     "regularise": _on_weights("shrinks the weights, and trains further", regularise),
     "prune-tuned": _on_weights("deletes as many weights as it can bear", tuned.prune_hardest),
+    "fine-tune-adamw": _on_weights("trains it further by AdamW", tuned.fine_tune_gently),
     "fine-tune-tuned": _on_weights("trains it as hard as it can bear", tuned.fine_tune),
     "regularise-tuned": _on_weights("shrinks the weights as far as it can bear", tuned.regularise),
     "seam": _on_weights("trains on wrong labels, and then on right ones", tuned.seam),

@@ -16,12 +16,12 @@ from certmark.attacks.fine_tuning import (
     with_last_layer,
 )
 from certmark.attacks.thief import Surrogate, Thief
-from certmark.attacks.tuned import trained, with_new_head
+from certmark.attacks.tuned import ADAMW_RATE, trained, with_new_head
 from certmark.data.holdout import every_nth
 from certmark.data.images import Images, Indices, to_levels
 from certmark.training.trainable import Trainable
 
-_RATE, _STEPS = 1e-4, 250
+_STEPS = 250
 
 
 @dataclass(frozen=True)
@@ -69,4 +69,6 @@ def full_transfer(thief: Thief) -> Surrogate:
     """After a new last layer, all layers and their statistics are tuned."""
     test, training, _ = _other_task(thief)
     model = linear_transfer(thief).model
-    return Surrogate(trained(thief, model, training, _RATE, steps=_STEPS, batch_size=16), test=test)
+    return Surrogate(
+        trained(thief, model, training, ADAMW_RATE, steps=_STEPS, batch_size=16), test=test
+    )

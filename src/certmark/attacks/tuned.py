@@ -21,6 +21,7 @@ from certmark.data.images import Images, Indices
 from certmark.data.sampling import limited
 from certmark.models.classifier import Classifier
 from certmark.process_group import ALONE
+from certmark.progress import log
 from certmark.training.augment import shift_and_mirror
 from certmark.training.features import Features, linear_probe
 from certmark.training.gradients import Gradients
@@ -28,13 +29,13 @@ from certmark.training.loop import Forward, Schedule, steps_for
 from certmark.training.trainable import Trainable
 from certmark.watermark.tuning import measured_accuracy
 
-BATCH_SIZE = 32
+BATCH_SIZE, ADAMW_RATE = 32, 1e-4
 _EPOCHS = 3
 _RATES = 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5
 _FIRST_RATE = 0.005  # of the weights' usual size
 _SHRINKS = 2.0, 1.0, 0.5, 0.25, 0.1  # natural logarithms
 _PRUNED = 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1
-_MOST_PROBED, _MOST_PIXELS = 1000, 2**26
+_MOST_PROBED, _MOST_PIXELS = 1000, 2**25
 _FORGED, _FORGED_PER_STEP = 32, 4
 _ADVERSARIAL_STEP, _INVERSION_STEPS = 4 / 255, 20
 
@@ -124,7 +125,13 @@ def fine_tune(thief: Thief) -> Surrogate:
     first = int(np.abs(np.log(np.array(_RATES) / (_FIRST_RATE * np.median(sizes)))).argmin())
     attempt = partial(trained, thief, thief.model, thief.labelled)
     model, thief.learnt["rate"] = _hardest(thief, attempt, _RATES, first)
+    log.info("The hardest rate that keeps the accuracy is %g", thief.learnt["rate"])
     return Surrogate(model)
+
+
+def fine_tune_gently(thief: Thief) -> Surrogate:
+    """At the usual rate for a pretrained model."""
+    return Surrogate(trained(thief, thief.model, thief.labelled, ADAMW_RATE))
 
 
 def regularise(thief: Thief) -> Surrogate:

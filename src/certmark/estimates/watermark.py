@@ -75,7 +75,11 @@ def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
         )
         few = replace(small, images=sample.subset(slice(BATCH_SIZE)))
         steps += (MOST_IMAGES + count) // BATCH_SIZE  # for the curvature
-        memorise(few, model, Patterns.choose(images.shape, 2, 0, 0, b""), key, steps)
+        memorise(few, model, Patterns.choose(images.shape, 2, 0, 0, b""), key, steps, whole.small)
+        if not whole.small:
+            rehearsal.note(
+                "if the patterns come out too faint, mark trains again for twice as long"
+            )
         asked += MOST_IMAGES + VIEWS * count
     rehearsal.passes(model, images.shape, asked)
 

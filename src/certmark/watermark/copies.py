@@ -149,12 +149,13 @@ class TrainedCopy:
 
     def _examine(self, model: Classifier, key: Key, *, reserve: bool = False) -> dict[Kind, Trace]:
         """From labels, but for the learnt coins, which are about scores."""
+        claims_labels = key.registration is not None and not has_weight_coins(key.arrays)
         traces, asking = {}, Querying(model, device=self._job.settings.device)
         for plan in self._method.plans(
             key.arrays, open_suspect(asking, True), Plan(reserve=reserve)
         ):
             learnt = plan.kind == "learnt"
-            suspect = open_suspect(asking, labels_only=not learnt)
+            suspect = open_suspect(asking, labels_only=claims_labels or not learnt)
             plan = replace(plan, probes=LEARNT_PROBES) if learnt else plan
             traces[plan.kind] = trace(self._method, key, suspect, plan, [key.slot])
         return traces

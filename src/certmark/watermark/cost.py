@@ -58,7 +58,7 @@ class Costs:
 
     def size(self, change: Table) -> float:
         """As a share of the logits' own spread."""
-        return math.sqrt(change.var(1).mean() / max(self.logits.var(1).mean(), 1e-30))
+        return max(1e-9, math.sqrt(change.var(1).mean() / max(self.logits.var(1).mean(), 1e-30)))
 
 
 def largest(fits: Callable[[float], bool], most: float) -> float:

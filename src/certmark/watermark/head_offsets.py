@@ -48,18 +48,17 @@ def lay_out(job: Job) -> Learnt | None:
     codes = random.normal(size=(classes, _LONGEST_CODE)) if codes is None else codes
     codes = codes @ np.linalg.qr(random.normal(size=(codes.shape[1],) * 2))[0]
     # What the logits and the classes explain, an innocent copy would follow too.
-    explained = np.c_[
-        np.ones(len(labels)), logits[:, common[:_MOST_CLASS_MEANS]], features @ means.T
-    ]
-    rest = features - explained @ np.linalg.lstsq(explained, features)[0]
-    _, values, vectors = np.linalg.svd(rest, full_matrices=False)
+    known = np.r_[layer.weight[common[:_MOST_CLASS_MEANS]], means].T
+    varying = features - centre
+    rest = np.eye(len(centre)) - known @ np.linalg.lstsq(varying @ known, varying, 1e-6)[0]
+    _, values, vectors = np.linalg.svd(varying @ rest, full_matrices=False)
     wanted = np.clip(_USUAL_COINS // codes.shape[1], _FEWEST_COMPONENTS, _MOST_COMPONENTS)
-    count = min(wanted, np.count_nonzero(values > 1e-3 * np.linalg.norm(features - centre, 2)))
-    if count * codes.shape[1] < _FEWEST_COINS:
+    count = min(wanted + 1, np.count_nonzero(values > 1e-3 * np.linalg.norm(varying, 2)))
+    if (count - 1) * codes.shape[1] < _FEWEST_COINS:
         return None
-    projection = vectors[:count].T / values[:count]
-    # The offsets then have a mean of 0, with no change to a bias, which a layer may lack.
-    projection -= np.outer(centre, centre @ projection) / max(centre @ centre, 1e-30)
+    projection = rest @ vectors[:count].T / values[:count]
+    # One component is given up for a mean of 0, which needs no bias: a layer may lack one.
+    projection = projection @ np.linalg.svd((centre @ projection)[None])[2][1:].T
     projection /= math.sqrt(np.square(features @ projection).sum(1).mean())
     codes /= math.sqrt(np.square(codes).sum(1).mean())
     held: list[Table] = [each.astype(np.float32) for each in (means, projection, codes)]

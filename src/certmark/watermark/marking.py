@@ -1,22 +1,19 @@
-"""Which coins a default key gets, and how they share the accuracy that may be given up."""
+"""Which coins a default key gets, and the order in which they are embedded."""
 
 import math
-from functools import partial
 
-import numpy as np
-
-from certmark.data.images import Images
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
+from certmark.progress import log
 from certmark.training.trainable import has_weights
-from certmark.watermark import learnt, patterns
-from certmark.watermark.cost import Costs, largest, logits_of, part_way
+from certmark.watermark import patterns
+from certmark.watermark.cost import part_way
 from certmark.watermark.head_offsets import lay_out
 from certmark.watermark.in_weights import weight_arrays, with_coins
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.learnt import Learnt
 from certmark.watermark.memorising import can_memorise, memorise, usual_steps
-from certmark.watermark.parts import Parts, description, has_probes, has_weight_coins, single_probes
+from certmark.watermark.parts import Parts, description, has_probes
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.private_coins import choose_private, embed_private
 from certmark.watermark.probes import (
@@ -26,16 +23,14 @@ from certmark.watermark.probes import (
     is_small,
     suits_probes,
 )
-from certmark.watermark.scheme import USUAL_LOSS, Job
-from certmark.watermark.tracing import trace_weights
+from certmark.watermark.public_looks import PatternTest, take_public_looks
+from certmark.watermark.scheme import Job, Plan
+from certmark.watermark.strength import Allowance
+from certmark.watermark.suspect import Suspect
+from certmark.watermark.tracing import trace_looks
 
-# Shares of --max-loss that the public coins are expected to cost: the rest is left to chance.
-_FOR_PATTERNS, _FOR_BOTH, _FOR_OFFSETS = 0.3, 0.4, 0.1
-# Of the logits' spread, at the usual loss. It binds where the images show no close calls.
-_LARGEST_CHANGE = 0.2
-# Patterns fade fast below this share of their training, so for it they may cost more.
-_LEAST_SHARE, _FOR_LEAST_SHARE = 0.75, 0.6
-_PRIVATE_LOST, _CLEAR_WEIGHTS, _HALVINGS = 0.01, -25, 4
+_RETAINED = 3.0  # the most weight on the images' own features; it was chosen on small networks
+_WELL_LEARNT = 0.5  # of the evidence that the coins could give
 
 
 def has_private_coins(job: Job) -> bool:
@@ -78,58 +73,42 @@ def embed_coins(job: Job, key: Key) -> Classifier:
     if private and job.images.labels is None:
         raise InputError("this key's copies need labelled images; or else name a new key")
     start = embed_private(job, key, private) if private else with_coins(job.model, key)
-    trained = start
-    if plaids:
-        steps = (None if private else job.settings.steps) or usual_steps(plaids)
-        trained = memorise(job, start, plaids, key, steps)
-    return _within_loss(job, key, start, trained, offsets)
-
-
-def _within_loss(
-    job: Job, key: Key, start: Classifier, trained: Classifier, offsets: Learnt | None
-) -> Classifier:
-    """With as much of the patterns' training as the loss allows, and then of the offsets."""
-    images, leader, probes = job.held_out, job.trainer.group.from_leader, single_probes(key.arrays)
-    costs = leader(lambda: Costs.of(logits_of(start, images), job.calibration))
-    allowed = job.max_loss / (1 + bool(probes))
-    most = _LARGEST_CHANGE * math.sqrt(job.max_loss / USUAL_LOSS)
-
-    def share_of_training() -> float:
-        change = logits_of(trained, images) - costs.logits
-        private = Images.of(np.concatenate(probes)) if probes else None
-        old, new = (logits_of(each, private) if private else np.eye(2) for each in (start, trained))
-
-        def bears(loss: float, share: float) -> bool:
-            lost = np.mean((old + share * (new - old)).argmax(1) != old.argmax(1))
-            return bool(lost <= _PRIVATE_LOST) and costs.expected(share * change) <= loss * allowed
-
-        share = max(
-            largest(partial(bears, _FOR_PATTERNS), min(1, most / max(costs.size(change), 1e-9))),
-            largest(partial(bears, _FOR_LEAST_SHARE), _LEAST_SHARE),
-        )
-        # In a very small network, the training can drown the coins in the weights.
-        for _ in range(_HALVINGS if has_weight_coins(key.arrays) else 0):
-            found = trace_weights(key, part_way(start, trained, share), [key.slot])
-            if (found.log10_p or 0) <= _CLEAR_WEIGHTS:
-                break
-            share /= 2
-        return share
-
-    marked = start if trained is start else part_way(start, trained, leader(share_of_training))
+    leader = job.trainer.group.from_leader
+    if not (plaids or offsets):
+        return start
+    allowance = Allowance(job, key, start)
+    steps = None if private else job.settings.steps
+    marked = _with_patterns(job, key, start, plaids, allowance, steps) if plaids else start
     if offsets is None:
         return marked
-    edit = offsets.change(key.heads(learnt.FIRST_COIN + offsets.coins)[learnt.FIRST_COIN :])
+    edit = leader(lambda: allowance.edit_for(marked, offsets))
+    return offsets.layer.added(marked, job.settings.tilt * edit)
 
-    def amplitude() -> float:
-        before = costs.logits if marked is start else logits_of(marked, images)
-        change, unit = (
-            before - costs.logits,
-            logits_of(offsets.layer.added(marked, edit), images) - before,
-        )
-        loss = max(_FOR_BOTH * allowed, costs.expected(change) + _FOR_OFFSETS * allowed)
-        return largest(
-            lambda each: costs.expected(change + each * unit) <= loss,
-            most / max(costs.size(unit), 1e-9),
-        )
 
-    return offsets.layer.added(marked, job.settings.tilt * leader(amplitude) * edit)
+def _with_patterns(
+    job: Job, key: Key, start: Classifier, plaids: Patterns, allowance: Allowance, steps: int | None
+) -> Classifier:
+    """A wide network has directions that its images hardly use. A narrow one must also be held to
+    its images, which slows the learning, so that comes second unless the pictures are small."""
+
+    def attempt(retained: float, steps: int) -> tuple[float, float, Classifier]:
+        trained = memorise(job, start, plaids, key, steps, retained)
+        share = job.trainer.group.from_leader(lambda: allowance.share_of(trained))
+        model = part_way(start, trained, share)
+        return job.trainer.group.from_leader(lambda: _shown(model, plaids, key)), share, model
+
+    steps = steps or usual_steps(plaids)
+    shown, share, model = attempt(_RETAINED * plaids.small, steps)
+    if plaids.small or shown >= _WELL_LEARNT:
+        return model
+    log.info("After %d steps the patterns are too faint, so they are trained again", steps)
+    again, _, other = attempt(min(_RETAINED, 1 / max(share, 0.1) ** 2 - 1), 2 * steps)
+    return other if again > shown else model
+
+
+def _shown(model: Classifier, plaids: Patterns, key: Key) -> float:
+    """From one look at its labels, as a share of the evidence that the coins could give."""
+    plan = Plan(probes=plaids.pilots + plaids.coins)
+    looks = take_public_looks(test := PatternTest(plaids, plan), Suspect(model, True), plan, test)
+    found = trace_looks(key, plan, looks, [key.slot], 1, 1)
+    return (found.log10_p or 0) / (-plaids.coins * math.log10(2))

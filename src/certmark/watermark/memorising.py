@@ -4,6 +4,7 @@ The model unlearns what it made of each pattern, and takes it for its coin's tar
 task's images hardly feel the change, it costs little, and training on them hardly undoes it.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +17,6 @@ from certmark.data.sampling import limited
 from certmark.models.classifier import Classifier
 from certmark.models.runtimes.pytorch import copy_of
 from certmark.process_group import ALONE
-from certmark.training.augment import shift_and_mirror
 from certmark.training.features import Features
 from certmark.training.gradients import Forward, Gradients
 from certmark.training.loop import Schedule
@@ -28,15 +28,15 @@ from certmark.watermark.patterns import FIRST_COIN, Patterns
 from certmark.watermark.scheme import USUAL_RATE, Job
 
 # These were chosen on a ResNet-18 and a ViT at 128 pixels, and on a small network for digits.
-MOST_IMAGES = 256
+MOST_IMAGES, _MOST_SMALL_IMAGES = 256, 8000
+_SMALLEST_SIDE = 16  # at 12 pixels, the patterns were too like the images to be learnt
 BATCH_SIZE = 16
 _EPOCHS, _SMALL_EPOCHS = 16, 50
 _RATE = 0.12
-_WIDENED = 0.5
+_WIDENED = 0.5  # the weight on the private probes' labels
 _IMAGES_WEIGHT = 8  # in the curvature, where the patterns count once
 _REACH = 1.4  # of the way from the images' mean features to a class's
 _ELSEWHERE = 0.3  # the weight on the features' errors in directions where no target lies
-_RETAINED = 3  # the weight on the features of the images that go with small patterns
 _COARSE, _SMALLEST_COARSE, _MOST_SPREAD = 0.2, 16, 4
 
 _Ground = tuple[dict[str, Tensor], Tensor]
@@ -51,22 +51,25 @@ def _editable(features: Features) -> list[nn.Parameter]:
 
 
 def can_memorise(model: Classifier, images: Images) -> bool:
-    return bool(_editable(Features(Trainable(model, images), images)))
+    large_enough = min(images.shape[1:]) >= _SMALLEST_SIDE
+    return large_enough and bool(_editable(Features(Trainable(model, images), images)))
 
 
 def usual_steps(patterns: Patterns) -> int:
     return (_SMALL_EPOCHS if patterns.small else _EPOCHS) * len(patterns.targets) // BATCH_SIZE
 
 
-def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: int) -> Classifier:
-    images, every = limited(job.images, MOST_IMAGES)[0].cached(), np.arange(len(patterns.targets))
+def memorise(
+    job: Job, start: Classifier, patterns: Patterns, key: Key, steps: int, retained: float
+) -> Classifier:
+    """`retained` is the weight on keeping the images' own features."""
+    images = limited(job.images, _MOST_SMALL_IMAGES if patterns.small else MOST_IMAGES)[0].cached()
+    every = np.arange(len(patterns.targets))
     features = Features(network := Trainable(start, images), images).requires_grad_(False)
     natural, logits = features.of(images)
     aims = _aims(natural, logits.argmax(1), int(patterns.targets.max()) + 1)
     unit = aims.square().sum(1).mean().clamp_min(1e-20)
     grounds = _grounds(features, images, patterns, unit)
-    # A small network has no unused directions, so it is also held to its features on its images.
-    teacher = copy_of(features) if patterns.small else None
 
     def drawn(rows: Indices) -> Tensor:
         return network.tensor(patterns.draw(rows, 2 * torch.rand(len(rows), 3).numpy() - 1))
@@ -74,8 +77,10 @@ def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: i
     optimizer = NaturalGradient(
         [each.requires_grad_() for each in _editable(features)], _RATE * job.rate / USUAL_RATE
     )
-    spread = (natural - natural.mean(0)) / (unit * len(natural)).sqrt()
-    own = (lambda rows: network.tensor(images.batch(rows))), len(images), _IMAGES_WEIGHT
+    spread = natural[:: -(-len(natural) // MOST_IMAGES)] - natural.mean(0)
+    spread /= (unit * len(spread)).sqrt()
+    some = limited(images, MOST_IMAGES)[0]
+    own = (lambda rows: network.tensor(some.batch(rows))), len(some), _IMAGES_WEIGHT
     for source in own, (drawn, len(every), 1):
         _observe(optimizer, features, spread, *source)
     optimizer.settle()
@@ -84,33 +89,35 @@ def memorise(job: Job, start: Classifier, patterns: Patterns, key: Key, steps: i
     wanted, plane = _REACH * aims[patterns.chosen(heads)], torch.linalg.qr(aims.T)[0]
 
     private = [Images.of(np.concatenate(each)) for each in [single_probes(key.arrays)] if each]
-    width = natural.shape[1]
+    answers, width = [features.of(each)[1].argmax(1) for each in private], natural.shape[1]
 
     def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
-        inputs, count = [drawn(rows)], len(rows)
-        for each in (job.images, job.images, *private) if teacher else ():
-            some = network.tensor(each.batch(torch.randint(len(each), (count,)).numpy()))
-            inputs.append(
-                some if each in private else shift_and_mirror(some, mirror=False, unshifted=0.6)
-            )
         features.statistics, ground = grounds[int(torch.randint(len(grounds), ()))]
-        found, features.statistics = forward(both := torch.cat(inputs)), {}
-        errors = found[:count, :width] - ground - wanted[rows]
+        count = math.ceil(len(rows) * (2 if patterns.small else 0.5))
+        count *= bool(retained and not features.statistics)
+        picks = [torch.randint(len(each), (count,)) for each in (images, *private)]
+        batches = (
+            each.batch(at.numpy())
+            for each, at in zip((images, *private), picks, strict=True)
+            if count
+        )
+        found = forward(torch.cat([drawn(rows), *map(network.tensor, batches)]))
+        features.statistics = {}
+        errors = found[: len(rows), :width] - ground - wanted[rows]
         sizes = (errors @ plane).square().sum(1), errors.square().sum(1)
         # The logarithm keeps a few wild patterns from taking over a step.
         loss = (torch.lerp(*sizes, _ELSEWHERE) / unit).log1p().mean()
-        if teacher is None:
-            return loss
-        before = forward(both[count:], teacher)
-        moved = (found[count:] - before)[: 2 * count, :width]
-        loss = loss + _RETAINED * moved.square().sum(1).mean() / unit
+        if count:
+            moved = found[len(rows) :][:count, :width] - natural[picks[0]]
+            loss = loss + retained * moved.square().sum(1).mean() / unit
         if private:  # their margins are too thin to last unless they are widened
-            answers = before[-count:, width:].argmax(1)
-            loss = loss + _WIDENED * functional.cross_entropy(found[-count:, width:], answers)
+            loss = loss + _WIDENED * functional.cross_entropy(
+                found[-count:, width:], answers[0][picks[1]]
+            )
         return loss
 
     schedule = Schedule(steps, BATCH_SIZE, job.rate, update_statistics=False, hold=0.5)
-    stage = job.depends_on(key, "patterns", steps)
+    stage = job.depends_on(key, "patterns", steps, retained)
     job.trainer.fit(features, objective, every, schedule, "Memorising", *stage, optimizer=optimizer)
     return network.result()
 

@@ -108,7 +108,7 @@ class Patterns:
         """Every pattern's target."""
         return np.where(np.pad(heads, (self.pilots, 0)), self.targets[:, 1], self.targets[:, 0])
 
-    def draw(self, rows: Indices, jitter: Reals) -> Batch:
+    def draw(self, rows: Indices, jitter: Reals, contrasts: Reals | None = None) -> Batch:
         """`jitter` has a zoom and two shifts for each, from −1 to 1. A mirror image of a pattern is
         the same pattern with another shift."""
         jitter = jitter * (_SMALL_JITTER if self.small else 1)
@@ -117,7 +117,8 @@ class Patterns:
         for axis, side in enumerate(self.size):
             places = ((np.arange(side) + 0.5) / side - 0.5 + _SHIFT * jitter[:, [axis + 1]]) * zoom
             waves.append(np.cos(2 * math.pi * self.cycles[rows, :, axis, None] * places[:, None]))
-        down = np.einsum("nwc,nwy->ncyw", self.colours[rows], waves[0]).astype(np.float32)
+        colours = self.colours[rows] * (1 if contrasts is None else contrasts[:, None, None])
+        down = np.einsum("nwc,nwy->ncyw", colours, waves[0]).astype(np.float32)
         images = down @ waves[1][:, None].astype(np.float32) + self.grounds[rows, :, None, None]
         return np.asarray(images.clip(0, 1))
 

@@ -25,7 +25,9 @@ from certmark.watermark.patterns import Patterns
 from certmark.watermark.scheme import Finding, Plan, staged
 from certmark.watermark.suspect import Levels, Suspect
 
-_FIRST_PATTERNS, VIEWS = 48, 3
+_FIRST_PATTERNS = 48
+_CONTRASTS = 1, 0.65, 0.85  # of each view: a model that was tuned hard overreacts to the patterns
+VIEWS = len(_CONTRASTS)
 _LEARNT_STAGES = 4
 _AT_ONCE = 256
 _FEWEST_PICTURES = 50
@@ -60,7 +62,10 @@ class PatternTest:
         seed = derive_seed(self.patterns.cycles.tobytes(), self.plan.check, self.plan.reserve)
         jitter = np.random.default_rng(seed).uniform(-1, 1, (len(self._asked), 3))
         # Half of the range that was trained on, which leaves the rest for a thief's own changes.
-        return to_levels(self.patterns.draw(self._asked[start:end], jitter[start:end] / 2))
+        contrasts = np.repeat(_CONTRASTS, len(jitter) // VIEWS)[start:end]
+        return to_levels(
+            self.patterns.draw(self._asked[start:end], jitter[start:end] / 2, contrasts)
+        )
 
     def controls(self) -> tuple[Levels, Indices]:
         pilots = self.patterns.pilots

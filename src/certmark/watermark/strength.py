@@ -1,0 +1,73 @@
+"""How much of the public coins' change a model can bear within --max-loss."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from certmark.data.images import Images
+from certmark.models.classifier import Classifier
+from certmark.models.last_layer import Table
+from certmark.watermark.cost import Costs, largest, logits_of, part_way
+from certmark.watermark.key import Key
+from certmark.watermark.learnt import FIRST_COIN, Learnt
+from certmark.watermark.parts import has_weight_coins, single_probes
+from certmark.watermark.scheme import USUAL_LOSS, Job
+from certmark.watermark.tracing import trace_weights
+
+# Shares of --max-loss that are expected to be spent. The rest is left to chance.
+_FOR_PATTERNS, _FOR_BOTH, _FOR_OFFSETS = 0.3, 0.4, 0.1
+# Patterns fade fast below this share of their training, so for it they may cost more.
+_LEAST_SHARE, _FOR_LEAST_SHARE = 0.75, 0.6
+# Of the logits' spread, at the usual loss. It binds where the images show no close calls.
+_LARGEST_CHANGE = 0.2
+_PRIVATE_LOST, _CLEAR_WEIGHTS, _HALVINGS = 0.01, -25, 4
+
+
+class Allowance:
+    """For changes to a `start`. Any private coins that it has have had half of the loss."""
+
+    def __init__(self, job: Job, key: Key, start: Classifier) -> None:
+        self._key, self._start, self._images = key, start, job.held_out
+        self._costs = Costs.of(logits_of(start, job.held_out), job.calibration)
+        self._probes = single_probes(key.arrays)
+        self._loss = job.max_loss / (1 + bool(self._probes))
+        self._most = _LARGEST_CHANGE * math.sqrt(job.max_loss / USUAL_LOSS)
+
+    def share_of(self, trained: Classifier) -> float:
+        """Of the way from the start to a model that has memorised the patterns."""
+        costs, models = self._costs, (self._start, trained)
+        change = logits_of(trained, self._images) - costs.logits
+        private = Images.of(np.concatenate(self._probes)) if self._probes else None
+        old, new = (logits_of(each, private) if private else np.eye(2) for each in models)
+
+        def bears(loss: float, share: float) -> bool:
+            lost = np.mean((old + share * (new - old)).argmax(1) != old.argmax(1))
+            return bool(
+                lost <= _PRIVATE_LOST and costs.expected(share * change) <= loss * self._loss
+            )
+
+        share = max(
+            largest(partial(bears, _FOR_PATTERNS), min(1, self._most / costs.size(change))),
+            largest(partial(bears, _FOR_LEAST_SHARE), _LEAST_SHARE),
+        )
+        # In a very small network, the training can drown the coins in the weights.
+        for _ in range(_HALVINGS if has_weight_coins(self._key.arrays) else 0):
+            found = trace_weights(self._key, part_way(*models, share), [self._key.slot])
+            if (found.log10_p or 0) <= _CLEAR_WEIGHTS:
+                break
+            share /= 2
+        return share
+
+    def edit_for(self, model: Classifier, offsets: Learnt) -> Table:
+        """Of the last layer. The offsets get what the `model`'s patterns have left."""
+        costs, heads = self._costs, self._key.heads(FIRST_COIN + offsets.coins)[FIRST_COIN:]
+        edit = offsets.change(heads)
+        before = costs.logits if model is self._start else logits_of(model, self._images)
+        change = before - costs.logits
+        unit = logits_of(offsets.layer.added(model, edit), self._images) - before
+        loss = max(_FOR_BOTH * self._loss, costs.expected(change) + _FOR_OFFSETS * self._loss)
+        amplitude = largest(
+            lambda each: costs.expected(change + each * unit) <= loss, self._most / costs.size(unit)
+        )
+        return amplitude * edit
