@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from certmark.smoothing.noise_search import tune_noise as tune_noise
     from certmark.smoothing.predict import predict as predict
     from certmark.smoothing.radius import radius as radius
+    from certmark.smoothing.recheck import recheck as recheck
     from certmark.training.train import train as train
     from certmark.watermark.keeping import key as key
     from certmark.watermark.mark import mark as mark
@@ -62,6 +63,7 @@ _HOMES = {
     "plot_radii": "rendering.radius_curves",
     "predict": "smoothing.predict",
     "radius": "smoothing.radius",
+    "recheck": "smoothing.recheck",
     "report": "rendering.report",
     "reproduce": "recipes.reproduce",
     "serve": "serving.serve",

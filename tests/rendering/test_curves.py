@@ -6,12 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from certmark.rendering.curves import Curve
-from certmark.smoothing.certify import at_radius
+from certmark.smoothing.accuracies import Scoring
+from certmark.smoothing.certificates import Certificate
 from certmark.smoothing.noise_search import robust_score
+from certmark.stats.intervals import Intervals
 
 RADII = st.sampled_from([0, 0.25, 0.5]) | st.floats(0, 3)
 ROW = st.builds(
-    SimpleNamespace, label=st.just(0), prediction=st.sampled_from([0, 1, None]), radius=RADII
+    Certificate.model_construct,
+    label=st.just(0),
+    prediction=st.sampled_from([0, 1, None]),
+    radius=RADII,
 )
 ROWS = st.lists(ROW, min_size=6, max_size=6)
 
@@ -22,7 +27,7 @@ def curve(rows):
 
 @given(ROWS, RADII)
 def test_a_curve_agrees_with_certify(rows, radius):
-    assert curve(rows).at([radius]) == [at_radius(rows, radius).accuracy]
+    assert curve(rows).at([radius]) == [Scoring(0, Intervals()).at_radius(rows, radius).accuracy]
 
 
 @given(st.lists(ROWS, min_size=1, max_size=3))

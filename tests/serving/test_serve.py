@@ -18,6 +18,7 @@ import pytest
 import torch
 from helpers import floats, half_space, task
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from servers import NAMES, Server
 
 import certmark
@@ -317,3 +318,23 @@ def test_the_command_serves_certifys_classifier_until_a_signal(own_file):
     assert started["url"].startswith("http://127.0.0.1:")
     assert answer["classifier"]["sha256"] == expected.classifier.sha256
     assert answer["prediction"] == expected.certificates[0].prediction
+
+
+def test_metrics_count_what_was_answered_and_hold_no_callers_text():
+    plane = half_space([1] + [0] * 143, 0.5 / 255)
+    with serving(plane, queries=10_000, draws=300) as client:
+        answers = outputs(client.post(INFER, json=request(np.r_[GREY, GREY * 0], "UINT8")))
+        assert client.post("/classify", content=b"no picture").status_code == 400
+        assert client.get("/private-name").status_code == 404
+        text = client.get("/metrics").text
+        assert client.get("/metrics", headers={"Origin": "http://other.example"}).status_code == 403
+    found = {
+        (each.name.removeprefix("certmark_"), *each.labels.values()): each.value
+        for family in text_string_to_metric_families(text)
+        for each in family.samples
+    }
+    replies = {key[1:]: value for key, value in found.items() if key[0] == "requests_total"}
+    assert replies == {(INFER, "200"): 1, ("/classify", "400"): 1, ("other", "404"): 1}
+    assert (found["images_total",], found["abstentions_total",], found["queue",]) == (2, 1, 0)
+    assert found["radius_sum",] == sum(answers["radius"]) > 0
+    assert found["draws_total",] == sum(answers["draws"]) < 10_000 - found["queries_left",]

@@ -28,6 +28,7 @@ for _command in (
     training.distil,
     training.harden,
     smoothing.certify,
+    smoothing.recheck,
     smoothing.predict,
     smoothing.radius,
     smoothing.tune_noise,
@@ -57,7 +58,7 @@ def _top(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0: done (`verify`: a match). 1: `verify` found no evidence. 2: bad input. 3: failed."""
+    """0: done (`verify`: a match). 1: no evidence, or a check unmet. 2: bad input. 3: failed."""
     log, handler = logging.getLogger("certmark"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

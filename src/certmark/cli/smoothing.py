@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from certmark.cli.commands import command
-from certmark.rendering.numbers import radius_text, share_text
+from certmark.rendering.numbers import radius_text
 from certmark.settings.smoothing import (
     CertifySettings,
     PredictSettings,
     RadiusSettings,
+    RecheckSettings,
     ServeSettings,
     TuneNoiseSettings,
 )
@@ -19,16 +20,16 @@ if TYPE_CHECKING:
     from certmark.smoothing.noise_search import TuneNoiseResult
     from certmark.smoothing.predict import PredictResult
     from certmark.smoothing.radius import RadiusResult
+    from certmark.smoothing.recheck import RecheckResult
 
 
-@command(CertifySettings, report=True)
+@command(CertifySettings, report=True, succeeded=lambda result: result.passed)
 def certify(result: "CertifyResult") -> Iterator[str]:
-    about, labelled = result.classifier, result.clean_accuracy is not None
-    yield f"{f'L{result.norm} radius':<13}certified {'accuracy' if labelled else '(no labels)'}"
-    for row in result.certified_accuracy:
-        share = row.certified if row.accuracy is None else row.accuracy
-        yield f"{radius_text(row.radius):<13}{share_text(share)}"
-    yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
+    from certmark.rendering.summary import aligned, findings, result_grid
+
+    about = result.classifier
+    yield from aligned(result_grid(result))
+    yield from findings(result)
     if result.queries is not None:
         yield f"Sent {result.queries:,} queries."
     risk = f"is wrong with probability at most {result.alpha:g}" if result.alpha else "is exact"
@@ -38,6 +39,20 @@ def certify(result: "CertifyResult") -> Iterator[str]:
     yield f"Classifier: {about.noise}, {runtime}, {about.precision}, {which}."
     if result.artefact:
         yield f"Its graph is {result.artefact}."
+
+
+@command(RecheckSettings, succeeded=lambda result: result.passed)
+def recheck(result: "RecheckResult") -> Iterator[str]:
+    from certmark.rendering.summary import aligned, radius_grid
+
+    for check in result.checks:
+        yield f"{'passed' if check.passed else 'FAILED'}  {check.name}: {check.detail}."
+    if result.passed:
+        yield from aligned(radius_grid(result.norm, [result.certified_accuracy]))
+        yield f"That is under {result.classifier.noise}, at α = {result.alpha:g} for each image."
+        yield f"Preprocessing: {result.classifier.spec.summary}."
+    if result.queries is not None:
+        yield f"Sent {result.queries:,} queries."
 
 
 @command(PredictSettings)

@@ -140,6 +140,19 @@ class Conversion:
             planes.append((down @ narrow).clip(0, 1))
         return np.array(planes, np.float32)
 
+    def from_given(self, picture: Batch) -> Batch:
+        """The same for the caller's own picture, from 0 to 1, through any earlier conversion."""
+        picture = self.earlier.from_given(picture) if self.earlier else picture
+        return self.apply(picture * (self.white or 1)) if self.changes else picture
+
+    def to_given(self, gradient: Batch) -> Batch:
+        """A gradient at the model's input, as one in the caller's pixels. It ignores clipping."""
+        if self.changes:
+            down, across = (axis.matrix() for axis in self._axes())
+            mixed = np.einsum("oc,ohw->chw", self._mixing(), gradient)
+            gradient = np.array([down.T @ plane @ across for plane in mixed], np.float32)
+        return self.earlier.to_given(gradient) if self.earlier else gradient
+
     def radius(self, at_input: float, norm: float) -> float:
         """The Lp radius in the given pixels that follows from one at the model's input.
 

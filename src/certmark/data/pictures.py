@@ -102,6 +102,9 @@ class Pictures:
             pixels[place] = planes(self.framing.apply(picture, *self.image_shape[1:]))
         return pixels
 
+    def given(self, row: int) -> Batch:
+        return (decoded := self._read(row)).pixels.astype(np.float32) / np.float32(decoded.white)
+
     def unrounded(self, row: int) -> Batch:
         given = self._read(row).pixels
         return self.conversion(row, rounds=False).apply(given)
@@ -213,6 +216,14 @@ def unrounded(images: Images) -> Images:
 def conversions(images: Images) -> list[Conversion]:
     """How each image comes from the pixels that the caller gave. Quick once they have been read."""
     return [_conversion(images.pixels, row) for row in images.rows.tolist()]
+
+
+def given_pixels(image: Images) -> Batch:
+    """Those of the first image as the caller gave it, from 0 to 1."""
+    pixels = image.pixels.rounded if isinstance(image.pixels, _Unrounded) else image.pixels
+    if isinstance(pixels, Resized):
+        return given_pixels(pixels.original.subset(image.rows[:1]))
+    return pixels.given(int(image.rows[0])) if isinstance(pixels, Pictures) else image.batch()[0]
 
 
 def were_converted(images: Images) -> bool:

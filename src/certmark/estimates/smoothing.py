@@ -26,9 +26,10 @@ from certmark.noise import Sampler, parse_noise, sampler_for
 from certmark.progress import duration_text
 from certmark.settings.smoothing import CertifySettings, PredictSettings, TuneNoiseSettings
 from certmark.settings.training import HardenSettings
+from certmark.smoothing.adversary import most_passes
 from certmark.smoothing.budget import within_budget
 from certmark.smoothing.engine import Job
-from certmark.smoothing.predict import _rule
+from certmark.smoothing.predict import rule_for_predicting
 from certmark.smoothing.proofs import proof_for
 from certmark.smoothing.sample import Sample
 from certmark.smoothing.smoothed import Smoothed, queries_for_checks, set_up
@@ -41,22 +42,27 @@ Rule = Callable[[int | None], Sampling[Verdict]]
 _PILOT_DRAWS, _PILOT_IMAGES, _FEWEST_PILOT_IMAGES, _PILOT_SECONDS = 32, 200, 6, 6.0
 _LARGE_ERROR = 0.25  # of the mean, as its standard error: twice this misses by half
 _ERRORS = ndtri(np.arange(0.5, 16) / 16)
+_USUAL_RADII = 3  # that are shown if none is asked for, besides 0
 _SURE = 5.0  # as a normal score: no run has the draws to tell it from certainty
 _TRIAL_SHARE = 0.6  # of --draws, which a trial of tune-noise uses
 
 
 def certify(settings: CertifySettings, rehearsal: Rehearsal) -> None:
-    radii = sorted(set(map(float, () if settings.radii is None else settings.radii)))
+    radii = settings.asked_radii([radius for radius, _ in settings.required]) or ()
 
     def rule_for(sampler: Sampler, dimension: int, draws: int) -> Rule:
         return proof_for(sampler, settings.norm, dimension, radii, draws, settings.alpha).sample
 
-    _smooth(settings, rule_for, rehearsal, settings.minutes and 60 * settings.minutes)
+    if settings.required:
+        rehearsal.note("this is for all the images; --require stops sooner if the answer is clear")
+    attacked = (len(radii) or _USUAL_RADII) * settings.attack
+    seconds = settings.minutes and 60 * settings.minutes
+    _smooth(settings, rule_for, rehearsal, seconds, settings.share_for_certifying, attacked)
 
 
 def predict(settings: PredictSettings, rehearsal: Rehearsal) -> None:
     def rule_for(sampler: Sampler, dimension: int, draws: int) -> Rule:
-        rule = _rule(sampler, dimension, draws, settings.alpha)
+        rule = rule_for_predicting(sampler, dimension, draws, settings.alpha)
         return lambda _: rule.sample()
 
     _smooth(settings, rule_for, rehearsal, None)
@@ -109,20 +115,25 @@ def _smooth(
     rule_for: Callable[[Sampler, int, int], Rule],
     rehearsal: Rehearsal,
     most_seconds: float | None,
+    share: float = 1,
+    attacked_radii: int = 0,
 ) -> None:
     client, sampler = set_up(settings, settings.queries)
     model, images = client.model, Sample.open(client, sampler, settings).images
     count, dimension = len(images), images.dimension
     most, rule = within_budget(
-        client, images, settings.draws, lambda draws: rule_for(sampler, dimension, draws)
+        client, images, settings.draws, lambda draws: rule_for(sampler, dimension, draws), share
     )
     rehearsal.hash(images, images, images, images)  # to name, check, label and certify them
     checks = queries_for_checks(client, dimension, count)
+    attack = count * most_passes(attacked_radii, model) if attacked_radii else 0
+    attack = min(attack, max(0, (settings.queries or 2**62) - count - checks - count * most))
     if may_charge(model, settings.queries):
-        rehearsal.ask(model, images.shape, count + checks + count * most, settings.queries)
+        sent = count + checks + count * most + attack
+        rehearsal.ask(model, images.shape, sent, settings.queries)
         rehearsal.note("this is the most that it sends; most images are settled in fewer draws")
         stand_in = Client(StandIn(USUAL_CLASSES).like(model), 2**62 if client.pays else None)
-        vote(stand_in, sampler, images, count * most, rehearsal)
+        vote(stand_in, sampler, images, count * most + attack, rehearsal)
         if most_seconds:
             rehearsal.left_out -= max(0, rehearsal.seconds - most_seconds)
             rehearsal.note(f"--minutes ends it after {duration_text(most_seconds)} at the latest")
@@ -131,10 +142,12 @@ def _smooth(
     with exporting():
         smoothed = Smoothed(client, sampler, images.shape, images)
         with rehearsal.times(0):
-            draws = round(count * _mean_draws(smoothed, images, rule, rehearsal))
+            draws = round(count * _mean_draws(smoothed, images, rule, rehearsal)) + attack
         each = _seconds_a_draw(smoothed, images, count * most, rehearsal)
     if smoothed.client.runtime.graph is not None:  # it cannot change, so is checked only at first
         checks = queries_for_checks(client, dimension, 0)
+    if attack:
+        rehearsal.note("the attack is counted at its most; it leaves an image once that flips")
     seconds = (count + checks + draws) * each
     if most_seconds and seconds > (left := max(0, most_seconds - rehearsal.seconds)):
         rehearsal.note(f"--minutes ends it; to finish would take {duration_text(seconds)}")

@@ -58,6 +58,11 @@ class Spec(Record):
         later = "channels", "output_name"
         return ((n, v) for n, v in super().__repr_args__() if v is not None or n not in later)
 
+    @property
+    def summary(self) -> str:
+        said = self.model_dump(exclude={"class_names", "input_shape"}, exclude_none=True)
+        return "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in said.items())
+
     def updated(self, changes: dict[str, Any]) -> "Spec":
         """This spec, with those of `changes` that are not None."""
         said = {name: value for name, value in changes.items() if value is not None}

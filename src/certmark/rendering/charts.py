@@ -17,6 +17,7 @@ from certmark.attacks.results import BEARABLE_LOSS, Fate
 from certmark.rendering.curves import Curve
 from certmark.rendering.page import Chart
 from certmark.rendering.results import Spread
+from certmark.stats.densities import Reals
 
 _INK, _GREY, _PALE, _RED, _BLUE = "#1c2430", "#5b6675", "#b4c0cf", "#a8231b", "#1f5a96"
 _LINES = _BLUE, "#c2570c", "#1d7a55", "#7a3e9d", "#8a6d00", _GREY
@@ -106,7 +107,12 @@ def draw_attacks(
 
 
 def draw_curves(
-    axes: Axes, curves: Mapping[str, Curve], best: Curve | None, norm: str, measure: str
+    axes: Axes,
+    curves: Mapping[str, Curve],
+    attacked: Mapping[str, Curve | None],
+    best: Curve | None,
+    norm: str,
+    measure: str,
 ) -> None:
     if best is not None:
         axes.fill_between(*best.corners, color="#e9eef5", label=" Best of the runs")
@@ -114,10 +120,27 @@ def draw_curves(
     for (name, curve), (colour, dashes) in zip(curves.items(), styles, strict=False):
         # The space keeps a name that starts with an underscore, which a legend would drop.
         axes.plot(*curve.corners, dashes, color=colour, lw=1.8, label=f" {_short(name)}")
+        if above := attacked[name]:
+            radii, shares = (each[:-1] for each in above.corners)  # it ends, and does not fall
+            label = f" {_short(name)}, under attack"
+            axes.plot(radii, shares, color=colour, lw=1, marker="v", markevery=[-1], label=label)
     axes.set(xlim=(0, None), ylim=(0, 1.02), xlabel=f"{norm} radius", ylabel=measure)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid()
-    _legend(axes, 2 if max(map(len, curves)) > 20 else 3, 1)
+    _legend(axes, 2 if max(map(len, curves)) > 20 or any(attacked.values()) else 3, 1)
+
+
+def draw_shares(axes: Axes, shares: Mapping[str, Reals], ticks: Sequence[str], label: str) -> None:
+    """A group of bars for each tick, with one bar for each name."""
+    places, width = np.arange(len(ticks)), 0.8 / len(shares)
+    for at, (name, heights) in enumerate(shares.items()):
+        middles, colour = places - 0.4 + (at + 0.5) * width, _LINES[at % len(_LINES)]
+        axes.bar(middles, heights, width, color=colour, label=f" {_short(name)}")
+    axes.set_xticks(places, ticks, size=9)
+    axes.set(xlabel=label, ylabel="share of the images")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.grid(axis="y")
+    _legend(axes, 2, 1)
 
 
 def draw_rates(axes: Axes, rates: Sequence[tuple[str, str, Rate]]) -> None:

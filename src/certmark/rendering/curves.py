@@ -29,11 +29,19 @@ class Curve:
 
     @staticmethod
     def of_rows(rows: Sequence[Certificate]) -> "Curve":
-        """Without labels, every answer counts."""
-        answered = (row for row in rows if row.prediction is not None)
-        held = np.sort([row.radius for row in answered if row.label in (None, row.prediction)])
+        held = np.sort([row.radius for row in rows if row.is_right])
         radii, first = np.unique(held, return_index=True)
         return Curve(radii, (len(held) - first) / len(rows))
+
+    @staticmethod
+    def under_attack(run: Certification) -> "Curve | None":
+        """As far as the attack went. A flip lowers it only from its own distance on."""
+        if not run.attacked_accuracy:
+            return None
+        last = run.attacked_accuracy[-1]
+        nearer = np.sort([each.distance for each in run.flips if each.distance <= last.radius])
+        shares = last.share + np.arange(len(nearer), -1, -1) / run.images
+        return Curve(np.append(nearer, last.radius), shares)
 
     @staticmethod
     def best_of(curves: Sequence["Curve"]) -> "Curve":

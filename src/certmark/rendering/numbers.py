@@ -23,6 +23,10 @@ def share_with_interval(share: float, interval: tuple[float, float]) -> str:
     return f"{share:.1%} ({interval_text(interval)})"
 
 
+def share_in_interval(share: float, interval: tuple[float, float]) -> str:
+    return f"{share_text(share)} ({interval_text(interval)})"
+
+
 def score_text(score: float | None) -> str:
     return "none" if score is None else f"{score:.2f}"
 

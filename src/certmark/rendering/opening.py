@@ -121,6 +121,7 @@ def _from_certificates(path: Path) -> Certification:
     saved = {
         "images": len(rows),
         "abstained": sum(row.prediction is None for row in rows),
+        "unfinished": sum(not row.finished for row in rows),
         "draws": sum(row.draws for row in rows),
         "norm": run.norm,
         "alpha": run.alpha,

@@ -1,21 +1,25 @@
 """Results as a report knows them.
 
 These records, not the jobs' dataclasses, fix the stored format, so a job's result can gain a field
-while old files keep opening. The rows of attacks and audits are shared with their jobs: a new
-field there needs a default.
+while old files keep opening. The rows of attacks and audits, and a certification's figures, are
+shared with their jobs: a new field there needs a default.
 """
 
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from certmark.attacks import results as trials
 from certmark.attacks.membership import Audit
 from certmark.attacks.results import Log10P, Share
 from certmark.rendering.provenance import Provenance
+from certmark.smoothing.accuracies import Accuracies, OfClass, Scoring
+from certmark.smoothing.adversary import AfterAttack, Flip
 from certmark.smoothing.certificates import Certificate
 from certmark.smoothing.description import Description
+from certmark.smoothing.gate import Requirement
+from certmark.stats.intervals import Intervals
 
 Alpha = Annotated[float, Field(gt=0, le=0.5)]
 Count = Annotated[int, Field(ge=0)]
@@ -144,6 +148,11 @@ class Point(BaseModel):
     certified: Share
 
 
+class AttackOnCertificates(BaseModel):
+    method: Literal["gradients", "queries"]
+    flips: tuple[Flip, ...]
+
+
 class Settings(BaseModel):
     """From the first line of a certificate file, whose secret is left behind."""
 
@@ -155,14 +164,24 @@ class Settings(BaseModel):
 
 
 class Certification(Saved):
+    model_config = ConfigDict(allow_inf_nan=False)
+
     certified_accuracy: tuple[Point, ...] = ()
     images: Annotated[int, Field(gt=0)]
     abstained: Count
     draws: Count
-    norm: Annotated[float, Field(ge=1)]
+    norm: Annotated[float, Field(ge=1, allow_inf_nan=True)]
     alpha: Annotated[float, Field(ge=0, le=0.5)]
     classifier: Description
     clean_accuracy: Share | None = None
+    figures: Accuracies | None = None
+    """With their intervals. Older results and certificate files have none."""
+    per_class: tuple[OfClass, ...] = ()
+    attack: AttackOnCertificates | None = None
+    attacked_accuracy: tuple[AfterAttack, ...] | None = None
+    requirements: tuple[Requirement, ...] = ()
+    uncounted: Count = 0
+    unfinished: Count = 0
     queries: Count | None = None
     out: str | None = None
     certificates_sha256: str
@@ -176,7 +195,22 @@ class Certification(Saved):
     def _has_figures(self) -> Self:
         if not (self.rows or self.certified_accuracy):
             raise ValueError("it has no certified_accuracy")
+        if any(each.met != (each.low >= each.share) for each in self.requirements):
+            raise ValueError("a requirement's outcome does not follow from its interval")
         return self
+
+    @model_validator(mode="before")
+    @staticmethod
+    def _gathers_figures(saved: dict[str, object]) -> dict[str, object]:
+        return saved | {"figures": saved if "smoothed_accuracy" in saved else None}
+
+    @property
+    def flips(self) -> tuple[Flip, ...]:
+        return self.attack.flips if self.attack else ()
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.alpha, Intervals(bool(self.requirements), early=self.uncounted > 0))
 
 
 class PrivacyAudit(Saved):

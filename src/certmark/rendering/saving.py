@@ -24,7 +24,7 @@ JOBS = {
     "JudgeResult": "claim judge",
     "DisputeResult": "claim dispute",
 }
-_NOT_PRINTED = {"model", "certificates"}
+_NOT_PRINTED = {"model", "certificates", "counterexamples"}
 
 
 def as_json(result: object) -> str:

@@ -56,20 +56,20 @@ class Line:
     """One request is worked on at a time, since one already keeps every core busy."""
 
     def __init__(self, most_waiting: int, stopping: threading.Event) -> None:
-        self._places, self.stopping = most_waiting + 1, stopping
+        self._places, self.taken, self.stopping = most_waiting + 1, 0, stopping
         self._turn, self._worker = asyncio.Lock(), ThreadPoolExecutor(1)
 
     @contextmanager
     def place(self) -> Iterator[None]:
         """Taken before a body is read, so that the line's length also bounds memory."""
         self.check_open()
-        if self._places == 0:
+        if self.taken == self._places:
             raise try_later(429, "the queue is full")
-        self._places -= 1
+        self.taken += 1
         try:
             yield
         finally:
-            self._places += 1
+            self.taken -= 1
 
     async def run(self, request: Request, work: Callable[[], Result]) -> Result:
         try:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -18,6 +19,7 @@ from certmark.progress import log
 from certmark.serving import inference, openapi
 from certmark.serving.admission import Line, check_caller, read_body, try_later
 from certmark.serving.certifier import Answer, Certifier
+from certmark.serving.metrics import Metrics
 from certmark.settings.smoothing import ServeSettings
 from certmark.smoothing.description import Description
 from certmark.smoothing.smoothed import now
@@ -41,6 +43,13 @@ class Service:
     certifier: Certifier
     line: Line
     token: str | None
+
+    def __post_init__(self) -> None:
+        self.counts = Metrics(self.certifier, self.line)
+
+    async def metrics(self) -> Response:
+        """Requests, abstentions, radii and the queue, in Prometheus's text format."""
+        return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def live(self) -> dict[str, bool]:
         return {"live": True}
@@ -104,12 +113,14 @@ class Service:
 
     def _answers(self, images: Images) -> list[Answer]:
         self._check_budget(len(images))
-        answers = self.certifier.prepare(images)
+        work = self.certifier.prepare(images)
         try:
-            return answers()
+            answers = work()
         except CertmarkError as error:  # the model's fault, and its owner's business
             log.error("A request failed: %s", error)
             raise try_later(503, "the model failed; the server's log says why") from None
+        self.counts.count(answers)
+        return answers
 
     def _check_budget(self, images: int) -> None:
         if not self.certifier.can_afford(images):
@@ -126,6 +137,7 @@ def make_app(service: Service) -> FastAPI:
     guarded = APIRouter(dependencies=checks, responses=openapi.REFUSALS)
     app.get("/v2/health/live")(service.live)
     app.get("/v2/health/ready")(service.ready)
+    guarded.get("/metrics")(service.metrics)
     guarded.get("/v2")(service.server_metadata)
     model = f"/v2/models/{service.settings.name}"
     for path in model, f"{model}/versions/{inference.VERSION}":
@@ -134,6 +146,7 @@ def make_app(service: Service) -> FastAPI:
         guarded.post(f"{path}/infer", openapi_extra=openapi.INFER)(service.infer)
     guarded.post("/classify", openapi_extra=openapi.UPLOAD)(service.classify)
     app.include_router(guarded)
+    app.add_middleware(service.counts.around)
     return app
 
 

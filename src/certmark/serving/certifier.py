@@ -16,7 +16,7 @@ from certmark.randomness import new_secret
 from certmark.settings.smoothing import ServeSettings
 from certmark.smoothing.engine import Job
 from certmark.smoothing.notes import about_endpoint
-from certmark.smoothing.proofs import proof_for
+from certmark.smoothing.proofs import proof_for, telling_radii
 from certmark.smoothing.smoothed import TELLING, Smoothed, now, queries_for_checks, set_up
 from certmark.stats.stopping import Verdict
 from certmark.stats.thresholds import with_thresholds
@@ -51,9 +51,10 @@ class Certifier:
             )
         if (shape := client.model.spec.input_shape) is None:
             raise InputError("the model does not say its input shape; give --input-shape")
-        self.shape, self.norm, self._meter = shape, f"{norm:.15g}", client.meter
+        self.shape, self.norm, self.meter = shape, f"{norm:.15g}", client.meter
         self._proof = proof_for(self._sampler, norm, prod(shape), (), draws, settings.alpha)
-        self._meter.require_room(queries_for_checks(client, prod(shape), 1) + draws, "--draws")
+        self.telling_radii = telling_radii(self._sampler.noise, norm, prod(shape))
+        self.meter.require_room(queries_for_checks(client, prod(shape), 1) + draws, "--draws")
         self._smoothed = smoothed = Smoothed(client, self._sampler, shape)
         # A tensor of another shape is more likely a mistake than a picture to be resized.
         self._model = replace(smoothed.client.model, resize=False)
@@ -68,7 +69,7 @@ class Certifier:
             )
 
     def can_afford(self, images: int) -> bool:
-        return images * (self._settings.draws + TELLING) <= self._meter.left
+        return images * (self._settings.draws + TELLING) <= self.meter.left
 
     def from_tensor(self, tensor: NDArray[Any]) -> Images:
         return self._model.open_data(tensor, labels=False).load(None, ["all"])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated
 
+from certmark.errors import require_at_least
 from certmark.files import PathLike
 from certmark.settings import Long, Option, Output, Settings
 from certmark.settings.common import (
@@ -23,7 +24,7 @@ from certmark.settings.common import (
     Split,
 )
 from certmark.settings.training import Querying
-from certmark.settings.values import at_least, between, numbers, one_of
+from certmark.settings.values import at_least, between, numbers, one_of, requirements
 
 if TYPE_CHECKING:
     from certmark.models.loading import ModelLike
@@ -35,6 +36,7 @@ PICTURE = Output((".png", ".svg", ".pdf"))
 Norm = Annotated[float, Option("P", "The Lp norm, from 1 to inf.")]
 Draws = Annotated[int, Option("N", "The most noisy copies of one image.")]
 Dimension = Annotated[int, Option("D", "Pixel values in an image: 3072 for 3×32×32.")]
+Base = Annotated["ModelLike | None", Option("", "The model behind a denoiser.", python_only=True)]
 
 
 class Smoothing(Speed):
@@ -42,9 +44,7 @@ class Smoothing(Speed):
 
     model: Model
     _: KW_ONLY
-    base: Annotated[
-        "ModelLike | None", Option("", "The model behind a denoiser.", python_only=True)
-    ] = None
+    base: Base = None
     noise: MaybeNoise = None
     draws: Draws = 1000
     alpha: Alpha = 0.001
@@ -108,6 +108,50 @@ class CertifySettings(PredictSettings):
         float | None,
         Option("M", "End after so long. Running again refines the result.", between(0, above=True)),
     ] = None
+    attack: Annotated[
+        bool, Option("", "Also attack the smoothed classifier, for an upper bound on accuracy.")
+    ] = False
+    require: Annotated[
+        str | tuple[float, float] | Sequence[str | tuple[float, float]] | None,
+        Option(
+            "RADIUS:SHARE",
+            "Exit with status 1 unless the lower end of the certified accuracy's interval reaches "
+            "SHARE, as in 0.25:0.8. Stops once that is settled. May be repeated.",
+            kind=list[str],
+        ),
+    ] = None
+
+    @property
+    def required(self) -> list[tuple[float, float]]:
+        return [] if self.require is None else requirements("--require", self.require)
+
+    @property
+    def share_for_certifying(self) -> float:
+        """Of `minutes` and of `queries`. The attack gets all that is left."""
+        return 0.5 if self.attack else 1
+
+    def asked_radii(self, also: Sequence[float] = ()) -> tuple[float, ...] | None:
+        radii = {*map(float, () if self.radii is None else self.radii), *also}
+        for radius in radii:
+            require_at_least("a radius", radius, 0)
+        return tuple(sorted(radii)) or None
+
+
+class RecheckSettings(Speed):
+    """Check someone's certificate file against the model and the data."""
+
+    model: Model
+    certificates: Annotated[PathLike, Option("FILE", "What certify wrote.", argument=True)]
+    data: Data
+    _: KW_ONLY
+    base: Base = None
+    split: Split = None
+    limit: Annotated[
+        int, Option("N", "Certificates, picked at random, that get fresh draws.", at_least(1))
+    ] = 20
+    draws: Annotated[int, Option("N", "Fresh draws for each of them.", at_least(1))] = 1000
+    queries: Cap = None
+    seed: Seed = None
 
 
 class ServeSettings(Smoothing):

@@ -1,6 +1,8 @@
 """The bounds of options, and the reading of those that are typed as lists."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from certmark.errors import InputError, require_at_least, require_error_rate
 from certmark.settings import Check
@@ -48,6 +50,26 @@ def numbers(flag: str, text: str) -> tuple[float, ...]:
         return tuple(float(top) / float(bottom if slash else 1) for top, slash, bottom in parts)
     except (ValueError, ZeroDivisionError):
         raise InputError(f"{flag} takes numbers separated by commas, not {text!r}") from None
+
+
+def requirements(flag: str, given: Any) -> list[tuple[float, float]]:
+    """Radii and shares, from `0.25:0.8`, `2/255:80%` or a pair, or from a list of those."""
+    several = isinstance(given, list | tuple) and all(isinstance(e, Sequence) for e in given)
+    return [_requirement(flag, each) for each in (given if several else [given])]
+
+
+def _requirement(flag: str, given: Any) -> tuple[float, float]:
+    try:
+        parts = given.replace("%", "/100").split(":") if isinstance(given, str) else given
+        (radius,), (share,) = (numbers(flag, str(part)) for part in parts)
+    except (ValueError, TypeError):
+        radius = share = math.nan
+    if not (0 <= radius < math.inf and 0 <= share <= 1):
+        raise InputError(
+            f"{flag} takes a radius and a share from 0 to 1, as 0.25:0.8 or 2/255:80%, "
+            f"not {given!r}"
+        )
+    return radius, share
 
 
 def shape(flag: str, text: str) -> tuple[int, ...]:

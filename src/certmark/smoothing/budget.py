@@ -17,13 +17,16 @@ _SHARE_FOR_RETRIES = 0.25  # lets one request in five fail
 
 
 def within_budget(
-    client: Client, images: Images, draws: int, rule_for: Callable[[int], Rule]
+    client: Client, images: Images, draws: int, rule_for: Callable[[int], Rule], share: float = 1
 ) -> tuple[int, Rule]:
-    """The most draws for each image, and its rule. All get the same, whatever the others use."""
+    """The most draws for each image, and its rule. All get the same, whatever the others use.
+
+    They are to fit in this `share` of the budget.
+    """
     count, remote, budget = len(images), bool(client.runtime.address), client.meter.budget
     overhead, rule = count + queries_for_checks(client, images.dimension, count), rule_for(draws)
-    if budget is not None and overhead + count * draws > budget:
-        usable = 1 - _SHARE_FOR_RETRIES if remote else 1
+    if budget is not None and overhead + count * draws > budget * share:
+        usable = share * (1 - _SHARE_FOR_RETRIES * remote)
         draws = max(0, int(budget * usable) - overhead) // count
         try:
             rule = rule_for(draws)
@@ -36,5 +39,6 @@ def within_budget(
     if budget is not None or client.runtime.base is not None:
         message = "At most %s queries%s: up to %s draws an image."
         most = overhead + count * draws
-        log.warning(message, f"{most:,}", ", and any retries" * remote, f"{draws:,}")
+        besides = ", and any retries" * remote + ", and then the attack's" * (share < 1)
+        log.warning(message, f"{most:,}", besides, f"{draws:,}")
     return draws, rule

@@ -126,6 +126,8 @@ class Run(Terms):
         return (own, self.earlier_tag) if self.earlier_tag else (own,)
 
 
+# Also a dataclass, which is how pandas finds a row's columns.
+@dataclass(init=False, repr=False, eq=False, kw_only=True)
 class Certificate(Record):
     index: int
     """The image's place in the data."""
@@ -152,6 +154,11 @@ class Certificate(Record):
     @property
     def finished(self) -> bool:
         return self.votes is None
+
+    @property
+    def is_right(self) -> bool:
+        """Without labels, every answer counts."""
+        return self.prediction is not None and self.label in (None, self.prediction)
 
     def carried(self, how: Conversion, norm: float) -> "Certificate":
         """With its radius at the model's input carried back through this conversion."""
@@ -190,17 +197,19 @@ def _lines(records: Iterable[Record]) -> bytes:
     return b"".join(record.model_dump_json().encode() + b"\n" for record in records)
 
 
-def read_certificates(path: Path) -> tuple[Run | RunOfVersion1, list[Certificate]]:
+def read_certificates(
+    path: Path, cure: str = "; choose another --out"
+) -> tuple[Run | RunOfVersion1, list[Certificate]]:
     with reading(path, "certificates"), path.open("rb") as file:
         if _FORMAT.encode() not in (start := file.readline(64)):
-            raise InputError(f"{path} exists and holds no certificates; choose another --out")
+            raise InputError(f"{path} exists and holds no certificates{cure}")
         header = start + file.readline()
         require_known_version(path, version := json.loads(header)["version"], 2)
         run = (RunOfVersion1 if version == 1 else Run).model_validate_json(header)
         whole = (line for line in file if line.endswith(b"\n") and line.strip())
         rows = [*map(Certificate.model_validate_json, whole)]
     if {row.run for row in rows} - set(run.tags):
-        raise InputError(f"{path} mixes the rows of two runs; choose another --out")
+        raise InputError(f"{path} mixes the rows of two runs{cure}")
     return run, rows
 
 

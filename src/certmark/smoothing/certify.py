@@ -2,69 +2,42 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from certmark.errors import InputError, require_at_least
+import numpy as np
+
+from certmark.data.pictures import were_converted
+from certmark.errors import InputError
 from certmark.files import check_output
-from certmark.models.accuracy import accuracy
 from certmark.models.client import Client
+from certmark.models.loading import as_classifier
 from certmark.process_group import current_group
+from certmark.progress import log
 from certmark.randomness import new_secret
 from certmark.settings import job
 from certmark.settings.smoothing import CertifySettings
+from certmark.smoothing.accuracies import weakest_first
+from certmark.smoothing.adversary import Attack, about_broken, attack
 from certmark.smoothing.budget import within_budget
 from certmark.smoothing.certificates import (
     Canaries,
-    Certificate,
     CertificateFile,
     Run,
     about_unfinished,
     image_key,
 )
-from certmark.smoothing.description import Description
+from certmark.smoothing.directions import direction_for
+from certmark.smoothing.gate import Gate
 from certmark.smoothing.migration import run_id
 from certmark.smoothing.notes import notes_on
 from certmark.smoothing.proofs import Proof, proof_for, telling_radii
+from certmark.smoothing.result import CertifyResult as CertifyResult
 from certmark.smoothing.resuming import Earlier, keeping_votes
 from certmark.smoothing.rounds import Rounds
 from certmark.smoothing.sample import Sample
 from certmark.smoothing.smoothed import TELLING, Smoothed, now, set_up
 
-
-@dataclass(frozen=True)
-class AtRadius:
-    radius: float
-    accuracy: float | None
-    """The share of all images that are right and certified this far. None without labels."""
-    certified: float
-    """The share certified this far, right or wrong. Labels lower it: wrong images stop early."""
-
-
-@dataclass(frozen=True)
-class CertifyResult:
-    certified_accuracy: tuple[AtRadius, ...]
-    images: int
-    abstained: int
-    unfinished: int
-    """Images whose radius another run on `out` may raise, because `minutes` ended this one."""
-    draws: int
-    """Over all the images."""
-    queries: int | None
-    """All the images that this run sent, if it had a budget."""
-    clean_accuracy: float | None
-    """Of the model itself, without noise."""
-    norm: str
-    alpha: float
-    """0 under splitting noise, whose certificates are exact."""
-    bounds: tuple[str, ...]
-    classifier: Description
-    artefact: Path | None
-    """The file of the ONNX graph that ran, whose hash is the classifier's."""
-    out: Path | None
-    notes: tuple[str, ...]
-    certificates: tuple[Certificate, ...] = field(repr=False)
+_WEAKEST = 3
 
 
 @job(CertifySettings)
@@ -77,12 +50,14 @@ def certify(settings: CertifySettings) -> CertifyResult:
     run may end at any time, as `minutes` makes it, and the same call then goes on from `out`.
 
     `queries` covers all attempts at `out`, and a URL requires it.
+
+    Every accuracy has a 95% interval. With `require`, the result is about the images that were
+    counted before the answer was settled, and `passed` gives that answer.
     """
-    deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
-    given, norm = settings.radii, settings.norm
-    asked = tuple(sorted(set(map(float, given)))) if given is not None and len(given) else None
-    for radius in asked or ():
-        require_at_least("a radius", radius, 0)
+    began, seconds = time.monotonic(), 60 * (settings.minutes or math.inf)
+    norm, required, share = settings.norm, settings.required, settings.share_for_certifying
+    gated = [radius for radius, _ in required]
+    asked = settings.asked_radii(gated)
     (client, sampler), group = set_up(settings, settings.queries), current_group()
     if settings.queries is None and client.runtime.address:
         raise InputError(
@@ -95,6 +70,14 @@ def certify(settings: CertifySettings) -> CertifyResult:
     images = data.images
     path = None if settings.out is None else check_output(settings.out, inputs=client.model.files)
     earlier = group.from_leader(lambda: Earlier.at(path))
+    if earlier and not (earlier.run.radii or settings.asked_radii()):
+        asked = None  # it was begun without a gate, and serves for any radius
+    if required:
+        images.required_labels("--require")
+    if settings.attack and data.exact is data.rounded and were_converted(images):
+        raise InputError(
+            "under splitting noise, --attack needs 8-bit pictures in the model's shape"
+        )
 
     def proof_with(draws: int) -> Proof:
         return proof_for(sampler, norm, images.dimension, asked or (), draws, settings.alpha)
@@ -102,7 +85,11 @@ def certify(settings: CertifySettings) -> CertifyResult:
     if earlier and client.pays and earlier.run.most_draws <= settings.draws:
         draws, proof = earlier.run.most_draws, proof_with(earlier.run.most_draws)
     else:
-        draws, proof = within_budget(client, images, settings.draws, proof_with)
+        draws, proof = within_budget(client, images, settings.draws, proof_with, share)
+    gate = Gate(required, proof.alpha, len(images))
+    for warning in gate.out_of_reach():
+        log.warning("The requirement will not be met: %s.", warning)
+    shown = sorted({*(asked or telling_radii(sampler.noise, norm, images.dimension)), *gated})
     fingerprint = images.fingerprint  # reads every image, so a damaged one is found at once
     sampler.check(images.blocks())
     telling = data.first_in_sample(TELLING)
@@ -134,25 +121,45 @@ def certify(settings: CertifySettings) -> CertifyResult:
         )
         group.require_same("model, data and options", (run.tags, fingerprint))
         file = group.from_leader(lambda: _begin(settings, path, run, earlier, smoothed, data))
-        Rounds(file, smoothed, data, norm).run(group, deadline)
-        group.from_leader(lambda: file.rewrite(queries=_paid(client)))
-    rows = group.from_leader(lambda: tuple(file.rows[index] for index in data.places.tolist()))
+        rounds, deadline = Rounds(file, smoothed, data, norm), began + share * seconds
+        if required:
+            counted = gate.run(rounds, file, group, deadline)
+        else:
+            rounds.run(group, deadline, counted := rounds.indices)
+        rows = group.from_leader(lambda: tuple(file.rows[index] for index in counted))
 
-    shown = asked or telling_radii(sampler.noise, norm, images.dimension)
-    predictions = [row.prediction for row in rows]
+        def attacking() -> Attack:
+            model = as_classifier(settings.model, settings.device, base=settings.base)
+            how = smoothed, direction_for(model, smoothed), data, rows, shown, norm
+            return attack(*how, settings.seed, began + seconds)
+
+        found = group.from_leader(attacking) if settings.attack else None
+        group.from_leader(lambda: file.rewrite(queries=_paid(client)))
+
     # An abstention that time forced says nothing about how well the model bears the noise.
-    seen = [
-        its if row.prediction is None and not row.finished else row.prediction
-        for row, its in zip(rows, clean, strict=True)
-    ]
+    answers = {
+        row.index: row.prediction for row in rows if row.finished or row.prediction is not None
+    }
+    seen = [answers.get(*each) for each in zip(rounds.indices, clean.tolist(), strict=True)]
+    scoring, base = gate.scoring(len(rows)), clean[np.isin(data.places, counted)].tolist()
+    names = smoothed.description.spec.class_names or images.class_names or ()
+    classes, requirements = scoring.per_class(rows, shown, base, names), gate.judge(rows)
+    if found and found.broken:
+        log.error("%s", about_broken(found.broken))
     return CertifyResult(
-        certified_accuracy=tuple(at_radius(rows, r) for r in shown),
-        images=len(rows),
-        abstained=predictions.count(None),
+        **vars(scoring.overall(rows, shown, base)),
+        per_class=classes,
+        weakest_classes=tuple(each.label for each in weakest_first(classes)[:_WEAKEST]),
+        attacked_accuracy=tuple(found.at_radius(rows, r, scoring) for r in shown)
+        if found
+        else None,
+        attack=found,
+        requirements=requirements,
+        passed=all(each.met for each in requirements) and not (found and found.broken),
+        uncounted=len(images) - len(rows),
         unfinished=sum(not row.finished for row in rows),
         draws=sum(row.draws for row in rows),
         queries=settings.queries and client.queries,
-        clean_accuracy=None if images.labels is None else accuracy(clean, images.labels),
         norm=run.norm,
         alpha=proof.alpha,
         bounds=tuple(sorted({row.bound for row in rows if row.prediction is not None})),
@@ -161,16 +168,12 @@ def certify(settings: CertifySettings) -> CertifyResult:
         out=path,
         notes=(
             *about_unfinished(rows),
+            *gate.out_of_reach(),
+            *(found.notes() if found else ()),
             *notes_on(smoothed, data, clean, seen, file.run.started, settings.seed),
         ),
         certificates=rows,
     )
-
-
-def at_radius(rows: Sequence[Certificate], radius: float) -> AtRadius:
-    held = [row for row in rows if row.prediction is not None and row.radius >= radius]
-    right = sum(row.prediction == row.label for row in held) / len(rows)
-    return AtRadius(radius, None if rows[0].label is None else right, len(held) / len(rows))
 
 
 def _paid(client: Client) -> int:

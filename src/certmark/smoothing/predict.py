@@ -49,7 +49,10 @@ def predict(settings: PredictSettings) -> PredictResult:
     data = Sample.open(client, sampler, settings)
     images, secret = data.images, new_secret("predict", settings.seed)
     _, rule = within_budget(
-        client, images, settings.draws, lambda draws: _rule(sampler, images.dimension, draws, alpha)
+        client,
+        images,
+        settings.draws,
+        lambda draws: rule_for_predicting(sampler, images.dimension, draws, alpha),
     )
     sampler.check(images.blocks())
     examples, started = data.exact.subset(data.first_in_sample(TELLING)), now()
@@ -82,7 +85,9 @@ def predict(settings: PredictSettings) -> PredictResult:
     )
 
 
-def _rule(sampler: Sampler, dimension: int, draws: int, alpha: float) -> PredictRule | CountRule:
+def rule_for_predicting(
+    sampler: Sampler, dimension: int, draws: int, alpha: float
+) -> PredictRule | CountRule:
     if not isinstance(sampler, GridSampler):
         return counting_rule(sampler.noise, draws)
     error = sampler.error(dimension)

@@ -13,7 +13,6 @@ from certmark.data.images import Images, Indices, Shape
 from certmark.data.pictures import conversions
 from certmark.errors import InputError
 from certmark.files import has_progress
-from certmark.models.canaries import Expectation
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.conversion import read_graph_with
@@ -80,7 +79,7 @@ class Earlier:
         self, run: Run, smoothed: Smoothed, images: Images, seeded: bool
     ) -> CertificateFile:
         """Refuses a file of any other run. `images` are all the data's, rounded to 8 bits."""
-        earlier, rows, now = self.run, self.rows, smoothed.expected.answers
+        earlier, rows = self.run, self.rows
         before = (
             migration.upgraded_run(earlier, run) if isinstance(earlier, RunOfVersion1) else earlier
         )
@@ -88,8 +87,7 @@ class Earlier:
         if isinstance(earlier, RunOfVersion1):
             same = other is None and migration.is_same_model(earlier, rows, smoothed, images)
         else:
-            expected = Expectation(earlier.canaries.like(now), smoothed.client.runtime.tolerance)
-            same = other is None and expected.met_by(now)
+            same = other is None and smoothed.answers_like(earlier.canaries)
         if not same:
             refusal = InputError if other else _AnswersChanged
             raise refusal(f"{self.path} is from a run with another {other or 'model'}; {_CURE}")

@@ -43,6 +43,7 @@ class Rounds:
             )
         )
         self._likely_draws = cache(self._draws_at)
+        self.indices, self._waiting = [*self._places], set(self.unfinished())
 
     def unfinished(self) -> list[int]:
         rows = self._file.rows
@@ -52,8 +53,10 @@ class Rounds:
         """The row of an image that has had no draw."""
         return self._row(Standing(index, Verdict(None, 0.0, 0), 0, ()))
 
-    def run(self, group: ProcessGroup, deadline: float) -> None:
-        if unfinished := self.unfinished():
+    def run(self, group: ProcessGroup, deadline: float, indices: Sequence[int]) -> None:
+        """Each image is run only once, since only the leader's rows show that it has been."""
+        if unfinished := [index for index in indices if index in self._waiting]:
+            self._waiting.difference_update(unfinished)
             share_out(unfinished, partial(self._work, deadline), self._file.add, group)
 
     def _work(self, deadline: float, indices: Sequence[int], keep: Keep) -> None:

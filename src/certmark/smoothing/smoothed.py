@@ -24,6 +24,7 @@ from certmark.models.loading import as_classifier
 from certmark.noise import Sampler, SplitSampler, sampler_for
 from certmark.process_group import ALONE, ProcessGroup
 from certmark.settings.smoothing import CertifySettings, ServeSettings, Smoothing
+from certmark.smoothing.certificates import Canaries
 from certmark.smoothing.counters import VoteCounter, counter_for, votes_at_once
 from certmark.smoothing.description import Description, describe
 from certmark.smoothing.engine import Job, Standing, sample_all
@@ -134,6 +135,10 @@ class Smoothed:
             return None
         own = (each for each in model.files[:1] if read_graph_with(each, model.runtime.sha256))
         return next(own, None) or save_graph(model.runtime.graph, path)
+
+    def answers_like(self, stored: Canaries) -> bool:
+        now = self.expected.answers
+        return Expectation(stored.like(now), self.client.runtime.tolerance).met_by(now)
 
     def sample(self, jobs: Iterable[Job], most_draws: int) -> Iterator[tuple[int, Verdict]]:
         """Each job's place and verdict, as it finishes."""

@@ -13,7 +13,7 @@ from certmark.data.loading import DataLike
 from certmark.errors import InputError
 from certmark.rendering.charts import chart, draw_curves
 from certmark.rendering.curves import Curve
-from certmark.rendering.numbers import counted, odds_text, radius_text, share_text
+from certmark.rendering.numbers import counted, interval_text, odds_text, radius_text, share_text
 from certmark.rendering.page import (
     Cell,
     Details,
@@ -28,7 +28,8 @@ from certmark.rendering.page import (
 from certmark.rendering.plots import norm_text
 from certmark.rendering.results import Certification
 from certmark.rendering.samples import Found, find_samples, pictures
-from certmark.rendering.sections import distinct
+from certmark.rendering.sections import audit, distinct
+from certmark.smoothing.accuracies import class_name, leading_radius
 
 _MOST_RADII = 8
 _NORMS = {
@@ -50,16 +51,20 @@ def certificates_section(results: Sequence[Certification], data: "DataLike | Non
     runs = dict(zip(names, results, strict=True))
     section = Section("Can a small change flip the answers?", limits=[*_limits(results)])
 
+    section.verdicts += [each for name, run in runs.items() for each in audit.alarms(name, run)]
     groups: dict[tuple[float, bool], dict[str, Certification]] = {}
+    leads: dict[str, float] = {}
     for name, run in runs.items():
         groups.setdefault((run.norm, _is_labelled(run)), {})[name] = run
     for (norm, labelled), group in groups.items():
         curves = {name: Curve.of(run) for name, run in group.items()}
         radii = _radii(list(group.values()), list(curves.values()))
-        section.verdicts += [
-            _verdict(name, run, curves[name], radii) for name, run in group.items()
-        ]
+        for name, run in group.items():
+            leads[name] = leading_radius(_reported(run) or radii)
+            section.verdicts += audit.gate_verdicts(name, run)
+            section.verdicts.append(_verdict(name, run, curves[name], leads[name]))
         section.exhibits += _comparison(group, curves, radii, norm, labelled)
+        section.exhibits += [*audit.paired_table(group, radii), *audit.probabilities_chart(group)]
 
     samples = {
         name: find_samples(run, data) for name, run in runs.items() if data is not None and run.rows
@@ -69,6 +74,8 @@ def certificates_section(results: Sequence[Certification], data: "DataLike | Non
     for name, run in runs.items():
         found = samples.get(name)
         classes = run.classifier.spec.class_names or (found and found.images.class_names) or ()
+        section.exhibits += audit.classes_table(name, run, leads[name], classes)
+        section.exhibits += audit.least_robust_table(name, run, classes)
         if found and found.rows:
             section.exhibits.append(_gallery(name, run, found, classes))
         elif found and found.withheld:
@@ -106,9 +113,20 @@ def _radii(runs: Sequence[Certification], curves: Sequence[Curve]) -> list[float
     return sorted(radii)
 
 
-def _verdict(name: str, run: Certification, curve: Curve, radii: Sequence[float]) -> Verdict:
-    radius = min((each for each in _reported(run) or radii if each > 0), default=0.0)
-    share, norm = float(curve.at([radius])[0]), norm_text(run.norm)
+def _at(run: Certification, curve: Curve, radius: float) -> tuple[float, tuple[float, float]]:
+    if run.rows:
+        point = run.scoring.at_radius(run.rows, radius)
+        return point.share, (point.low, point.high)
+    share = float(curve.at([radius])[0])
+    # Between the saved radii, any image that held at the last one may hold here too.
+    before = max((each for each in curve.radii if each <= radius), default=None)
+    most = 1.0 if before is None else float(curve.at([before])[0])
+    held, undecided = round(share * run.images), round(max(0, most - share) * run.images)
+    return share, run.scoring.intervals.of(held, run.images, run.alpha, undecided + run.unfinished)
+
+
+def _verdict(name: str, run: Certification, curve: Curve, radius: float) -> Verdict:
+    (share, interval), norm = _at(run, curve, radius), norm_text(run.norm)
     right = "answered rightly and " * _is_labelled(run)
     headline = (
         f"{name}: {share_text(share)} of {counted(run.images, 'image')} are {right}certified at "
@@ -118,11 +136,13 @@ def _verdict(name: str, run: Certification, curve: Curve, radii: Sequence[float]
     if run.alpha:
         risk = f"has at most a {odds_text(math.log10(run.alpha))} chance of being wrong"
     text = (
+        f"For other images from the same source, the 95% interval is {interval_text(interval)}. "
         "A certified answer stays the same under every change to the image that is smaller than "
         f"its radius. Each certificate {risk}."
     )
     if run.abstained:
         text += f" The classifier gave no answer for {counted(run.abstained, 'image')}."
+    text += audit.about_attack(run)
     return Verdict("Certificates" if share else "None certified", "plain", headline, text)
 
 
@@ -142,6 +162,9 @@ def _limits(runs: Sequence[Certification]) -> Iterator[str]:
         "It says nothing about other images, or about larger changes. Cropping, turning or "
         "relighting a picture is usually a far larger change."
     )
+    yield "An interval assumes that the images were drawn independently from those of interest."
+    if any(run.attack for run in runs):
+        yield "An answer that the attack did not flip is not thereby proved safe."
     if any(run.alpha for run in runs):
         yield "The chance of error is for each image: among very many, a few may be wrong."
     if not all(map(_is_labelled, runs)):
@@ -165,25 +188,40 @@ def _comparison(
         caption += " A run that was asked for certain radii understates the others."
     images = {tuple(row.image for row in run.rows) or run.images for run in runs.values()}
     best = Curve.best_of(list(curves.values())) if len(runs) > 1 and len(images) == 1 else None
-    rows = list(curves.items())
+    attacked = {name: Curve.under_attack(run) for name, run in runs.items()}
+    if any(attacked.values()):
+        caption += (
+            " The thin line is the share that an attack could not flip. The true robust accuracy "
+            "lies between the two."
+        )
+    grid: list[Sequence[str | tuple[str, str]]] = [
+        ("", *(f"Radius {radius_text(each)}" for each in radii), "Robust score")
+    ]
+    for name, run in runs.items():
+        cells = (audit.two_lines(*_at(run, curves[name], each)) for each in radii)
+        grid.append((name, *cells, radius_text(curves[name].area)))
+        if after := {
+            at.radius: (at.share, (at.low, at.high)) for at in run.attacked_accuracy or ()
+        }:
+            cells = (audit.two_lines(*after.get(each, (None, None))) for each in radii)
+            grid.append((f"{name}, under attack", *cells, ""))
     about = "The robust score is the area under a curve: larger is better."
     if best is not None:
-        rows.append(("Best of the runs", best))
+        grid.append(("Best of the runs", *map(share_text, best.at(radii)), radius_text(best.area)))
         about += " The best of the runs takes the highest at each radius, and is no one classifier."
     elif len(runs) > 1:
         about += " These runs are not known to be on the same images, so they are not combined."
-    grid = [("", *(f"Radius {radius_text(each)}" for each in radii), "Robust score")]
-    for name, curve in rows:
-        grid.append((name, *map(share_text, curve.at(radii)), radius_text(curve.area)))
     if len(grid) <= len(grid[0]):  # a page has more room for rows than for columns
         grid = [*zip(*grid, strict=True)]
-    draw = partial(draw_curves, curves=curves, best=best, norm=ball, measure=measure)
+    draw = partial(
+        draw_curves, curves=curves, attacked=attacked, best=best, norm=ball, measure=measure
+    )
     return [
         chart(f"{measure.capitalize()} against {ball} radius", caption, draw, 3),
         Table(
             f"{measure.capitalize()} at each {ball} radius",
-            f"{about} All figures are rounded down.",
-            grid[0],
+            f"Shares are rounded down, with their 95% intervals below. {about}",
+            [*map(str, grid[0])],
             grid[1:],
             figures=range(1, len(grid[0])),
         ),
@@ -194,10 +232,10 @@ def _gallery(name: str, run: Certification, found: Found, classes: Sequence[str]
     samples = [
         Sample(
             *pictures(found.images, row, run.norm),
-            title=_class_name(row.prediction, classes) or f"Class {row.prediction}",
+            title=audit.answer_text(row, classes),
             lines=[
                 f"{norm_text(run.norm)} radius {radius_text(row.radius)}",
-                PurePath(row.file).name if row.file else f"image {row.index}",
+                audit.image_text(row),
             ],
         )
         for row in found.rows
@@ -210,15 +248,10 @@ def _gallery(name: str, run: Certification, found: Found, classes: Sequence[str]
     return Gallery(f"{name}: sample images at their radius", caption, samples)
 
 
-def _class_name(index: int | None, classes: Sequence[str]) -> str | None:
-    return classes[index] if index is not None and 0 <= index < len(classes) else None
-
-
 def _facts(run: Certification) -> Facts:
     about, endpoint = run.classifier, run.classifier.endpoint
     started = run.settings.started if run.settings else None
     times = [each for each in (started, *(row.time for row in run.rows)) if each]
-    said = about.spec.model_dump(exclude={"class_names", "input_shape"}, exclude_none=True)
     clean = run.clean_accuracy
     return {
         "Classifier": endpoint.address if endpoint else about.name,
@@ -230,7 +263,7 @@ def _facts(run: Certification) -> Facts:
         "Behind the denoiser": (about.base.sha256 or "no hash") if about.base else None,
         "Runtime": f"{about.runtime}, {about.precision}",
         "Input": about.spec.input_shape and shape_text(about.spec.input_shape),
-        "Preprocessing": "; ".join(f"{name.replace('_', ' ')} {said[name]}" for name in said),
+        "Preprocessing": about.spec.summary,
         "Noise": about.noise,
         "Pixels": about.pixels,
         "Error rate, α": f"{run.alpha:g} for each image",
@@ -251,27 +284,34 @@ def _outline(run: Certification) -> str:
         "radii": ",".join(map(repr, _asked(run))),
         "draws": settings.most_draws if settings else "DRAWS",
         "alpha": run.alpha,
-        "limit": run.images,
+        "limit": run.images + run.uncounted,
         "zeta": settings and settings.zeta != 1 and repr(settings.zeta),
         "iota": settings and settings.iota,
         "queries": run.queries or (run.classifier.endpoint and "QUERIES"),
     }
     words = (each for name, value in options.items() if value for each in (f"--{name}", str(value)))
-    return f"certmark certify MODEL --data DATA --out FILE {shlex.join(words)}"
+    gates = (f" --require {each.radius!r}:{each.share!r}" for each in run.requirements)
+    extras = "".join(gates) + " --attack" * bool(run.attack)
+    return f"certmark certify MODEL --data DATA --out FILE {shlex.join(words)}{extras}"
 
 
 def _records(name: str, run: Certification, classes: Sequence[str]) -> Iterator[dict[str, Cell]]:
     shared: dict[str, Cell] = {"job": "certify", "run": name, "norm": norm_text(run.norm)}
+    flips = {each.index: each.distance for each in run.flips}
     for row in run.rows:
-        yield shared | {
-            "index": row.index,
-            "file": row.file,
-            "label": row.label,
-            "label_name": _class_name(row.label, classes),
-            "prediction": row.prediction,
-            "prediction_name": _class_name(row.prediction, classes),
-            "radius": row.radius,
-            "draws": row.draws,
-        }
+        yield (
+            shared
+            | {
+                "index": row.index,
+                "file": row.file,
+                "label": row.label,
+                "label_name": class_name(row.label, classes),
+                "prediction": row.prediction,
+                "prediction_name": class_name(row.prediction, classes),
+                "radius": row.radius,
+                "draws": row.draws,
+            }
+            | ({"flipped_at": flips.get(row.index)} if run.attack else {})
+        )
     if not run.rows:
         yield from (shared | point.model_dump() for point in run.certified_accuracy)
