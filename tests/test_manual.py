@@ -18,7 +18,16 @@ from certmark.cli import app
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [*sorted(DOCS.glob("*.md")), DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md"]
-RUN_SMALL = "watermarking", "hardening", "certifying", "claims", "reports", "data", "models"
+RUN_SMALL = (
+    "watermarking",
+    "hardening",
+    "certifying",
+    "auditing",
+    "claims",
+    "reports",
+    "data",
+    "models",
+)
 # These need a server, a model hub or hours. Their own tests run them; here they are parsed.
 ELSEWHERE = re.compile(r"https?://|timm:|hf:")
 SHRUNK = {
@@ -110,7 +119,8 @@ def test_a_pages_examples_run_in_order(name, named_files, marked, data, tmp_path
             words, saved = (words[:-2], words[-1]) if ">" in words else (words, None)
             words = [url if each == "$AUTHORITY_URL" else each for each in words]
             run = cli(*words, *SHRUNK.get(words[0], "").split())
-            innocent = "suspect.onnx" in words or "dispute" in words
+            # Nor can so few images meet a requirement.
+            innocent = "suspect.onnx" in words or "dispute" in words or "--require" in words
             assert run.status == innocent, (words, run.err)
             if saved:
                 Path(saved).write_text(run.out)

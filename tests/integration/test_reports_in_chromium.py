@@ -61,6 +61,8 @@ def faults(browser, path):
         "verify {model} --key {key}",
         "attack {model} --key {key} --data {data} --attacks none,blur,flip,prune --out {out}",
         "certify {model} --data {data} --noise gaussian:0.25 --limit 20 --draws 300 --out {out}",
+        "certify {model} --data {data} --noise gaussian:0.25 --limit 20 --draws 300 --out {out} "
+        "--attack --require 0.1:0.2",
         "audit-privacy {model} --data {data} --limit 200",
     ],
     ids=lambda command: command.split()[0],

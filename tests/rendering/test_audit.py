@@ -29,8 +29,13 @@ def result():
 
 def test_base_smoothed_and_certified_accuracy_overall_and_by_class(result):
     figures = [
-        (each.images, each.abstained, each.clean_accuracy, each.smoothed_accuracy)
-        + (each.certified_accuracy[0].accuracy,)
+        (
+            each.images,
+            each.abstained,
+            each.clean_accuracy,
+            each.smoothed_accuracy,
+            each.certified_accuracy[0].accuracy,
+        )
         for each in (result, *result.per_class)
     ]
     assert figures == [(10, 1, 0.9, 0.8, 0.7), (6, 1, 5 / 6, 4 / 6, 3 / 6), (4, 0, 1, 1, 1)]
@@ -44,6 +49,7 @@ def test_results_go_straight_into_pandas(result):
     rows = pd.DataFrame(result.certificates)
     assert [*rows.columns[:4]] == ["index", "label", "prediction", "radius"]
     assert rows.radius.tolist() == [row.radius for row in result.certificates]
+    assert rows.equals(pd.DataFrame(map(dict, result.certificates)))
     assert pd.DataFrame(result.attacked_accuracy).accuracy.tolist() == [0.7, 0]
     assert pd.DataFrame(result.per_class).name.tolist() == [*NAMES]
     metrics = pd.Series(result.metrics())

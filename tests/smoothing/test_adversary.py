@@ -15,14 +15,14 @@ from certmark.smoothing.perturbations import furthest_along, length
 from certmark.stats.radii import Radius
 
 WEIGHTS = np.array([3, -1, 1, 2, 0, 0, -2, 1, 1, 0, 1, -1, 0, 2, 0, 1], float)
-PLANE = half_space(WEIGHTS, 0.4)
+PLANE = half_space(WEIGHTS, 0.25)
 SETTINGS = {"noise": "gaussian:0.25", "draws": 1000, "seed": 0, "attack": True}
 MODELS = {"gradients": PLANE, "scores": PLANE.forward, "labels": lambda x: PLANE(x).argmax(1)}
 
 
 def true_radius(norm):
     dual = math.inf if norm == 1 else 1 / (1 - 1 / norm)
-    return 0.4 * np.linalg.norm(WEIGHTS) / np.linalg.norm(WEIGHTS, dual)
+    return 0.25 * np.linalg.norm(WEIGHTS) / np.linalg.norm(WEIGHTS, dual)
 
 
 @pytest.mark.parametrize("norm", [1, 1.5, 2, 4, math.inf])
@@ -44,26 +44,20 @@ def test_a_change_is_the_best_one_in_the_ball_and_the_box(norm):
 def test_the_attack_ends_just_beyond_the_true_radius(access, norm):
     truth = true_radius(norm)
     radii = [0.9 * truth, 1.5 * truth]
-    how = SETTINGS | {"noise": "gaussian:0.4", "norm": norm, "radii": radii, "draws": 40_000}
+    how = SETTINGS | {"norm": norm, "radii": radii, "draws": 20_000}
     result = certmark.certify(MODELS[access], grey(3, 4), **how)
     assert result.attack.method == ("gradients" if access == "gradients" else "queries")
     assert [each.unflipped for each in result.attacked_accuracy] == [1, 0] and result.passed
     assert all(truth < flip.distance < 1.4 * truth for flip in result.attack.flips)
 
 
-@pytest.mark.parametrize("side", [2, 8])
-def test_distances_are_in_the_pixels_that_were_given(side, tmp_path):
+@pytest.mark.parametrize(("side", "at_input"), [(2, 0.6), (8, 0.3)])
+def test_distances_are_in_the_pixels_that_were_given(side, at_input, tmp_path):
     Image.fromarray(grey(1, side)[0]).convert("RGB").save(tmp_path / "a.png")
-    model = certmark.load_model(half_space(np.ones(16), 0.3), input_shape=(1, 4, 4))
-    truth = 0.3 * side / 4 / np.linalg.norm([0.299, 0.587, 0.114])
-    result = certmark.certify(
-        model, tmp_path, **SETTINGS | {"draws": 3000}, radii=[1.5 * truth][:0]
-    )
-    (flip,) = (
-        result.attack.flips
-        or certmark.certify(model, tmp_path, **SETTINGS | {"noise": "gaussian:0.5"}).attack.flips
-    )
-    assert truth < flip.distance < 1.4 * truth and not flip.inside
+    model = certmark.load_model(half_space(np.ones(16), at_input), input_shape=(1, 4, 4))
+    truth = at_input * side / 4 / np.linalg.norm([0.299, 0.587, 0.114])
+    (flip,) = certmark.certify(model, tmp_path, **SETTINGS | {"noise": "gaussian:0.5"}).attack.flips
+    assert truth < flip.distance < 1.3 * truth and not flip.inside
 
 
 @pytest.mark.parametrize("inflation", [1, 2.5])
@@ -85,7 +79,7 @@ def test_the_attack_breaks_no_certificate_unless_they_are_inflated(
         changed, row = result.attack.counterexamples[flip.index], result.certificates[flip.index]
         assert length(changed - data[flip.index] / 255, norm) < row.radius
         answer = certmark.predict(model.forward, changed[None], noise=noise, draws=9000)
-        assert answer.predictions == (flip.prediction,) != (row.prediction,)
+        assert row.prediction not in (*answer.predictions, flip.prediction)
     if inflation == 1:
         pairs = zip(result.certified_accuracy, result.attacked_accuracy, strict=True)
         assert all(proved.certified <= after.unflipped for proved, after in pairs)
@@ -138,9 +132,9 @@ def test_under_splitting_noise_the_change_is_in_whole_levels():
 
 
 @pytest.mark.parametrize("budget", [1500, 20_000])
-def test_the_attack_stays_within_the_budget_over_all_attempts(budget, tmp_path):
+def test_the_attack_stays_within_the_budget(budget):
     box = Counting(PLANE)
-    how = SETTINGS | {"queries": budget, "out": tmp_path / "rows.jsonl"}
+    how = SETTINGS | {"queries": budget}
     result = certmark.certify(certmark.load_model(box, name="p"), grey(3, 4), **how)
     assert result.queries == box.sent <= budget
     assert bool(result.attack.untried) == (budget == 1500) == ("not flipped" in str(result.notes))

@@ -126,7 +126,7 @@ def _smooth(
     )
     rehearsal.hash(images, images, images, images)  # to name, check, label and certify them
     checks = queries_for_checks(client, dimension, count)
-    attack = count * most_passes(attacked_radii, model) if attacked_radii else 0
+    attack = count * most_passes(attacked_radii, client.given) if attacked_radii else 0
     attack = min(attack, max(0, (settings.queries or 2**62) - count - checks - count * most))
     if may_charge(model, settings.queries):
         sent = count + checks + count * most + attack

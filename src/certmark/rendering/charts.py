@@ -136,7 +136,7 @@ def draw_shares(axes: Axes, shares: Mapping[str, Reals], ticks: Sequence[str], l
     for at, (name, heights) in enumerate(shares.items()):
         middles, colour = places - 0.4 + (at + 0.5) * width, _LINES[at % len(_LINES)]
         axes.bar(middles, heights, width, color=colour, label=f" {_short(name)}")
-    axes.set_xticks(places, ticks, size=9)
+    axes.set_xticks(places, ticks, size=8)
     axes.set(xlabel=label, ylabel="share of the images")
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.grid(axis="y")

@@ -44,7 +44,7 @@ def base_and_smoothed(figures: Accuracies) -> dict[str, str]:
 
 
 def class_text(figures: OfClass) -> str:
-    return figures.name or f"class {figures.label}"
+    return figures.name or f"Class {figures.label}"
 
 
 def requirement_text(each: Requirement, images: int) -> str:

@@ -40,7 +40,7 @@ class Flip:
     distance: float
     """The norm of the smallest change found, in the pixels that the caller gave."""
     prediction: int
-    """The smoothed classifier's answer after it."""
+    """A class that then gets more votes than the certified one."""
     inside: bool
     """Whether that is within the certified radius, so that the certificate is false."""
 
@@ -192,14 +192,14 @@ class _Search:
     def _confirmed(
         self, change: Batch, radius: float, draws: int, attempts: int
     ) -> tuple[Flip, Batch] | None:
-        """By `predict`, on the certified classifier, under noise that the search never saw."""
+        """By the test of `predict`, on the certified classifier, under noise that is new."""
         sampler = self.smoothed.sampler
         if not isinstance(sampler, GridSampler):
             change, draws = in_whole_levels(change, radius, self.norm), sampler.noise.passes
         image = self.conversion.from_given(changed := (self.given + change).clip(0, 1))
         rule = rule_for_predicting(sampler, image.size, draws, FALSE_ALARM / attempts)
         self._confirmations += 1
-        job = Job(self._confirmations, image, rule.sample(), self.secret)
+        job = Job(self._confirmations, image, rule.sample(self.row.prediction), self.secret)
         ((_, verdict),) = self.smoothed.sample([job], draws)
         if verdict.prediction is None or verdict.prediction == self.row.prediction:
             return None

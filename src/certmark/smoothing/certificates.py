@@ -126,7 +126,6 @@ class Run(Terms):
         return (own, self.earlier_tag) if self.earlier_tag else (own,)
 
 
-# Also a dataclass, which is how pandas finds a row's columns.
 @dataclass(init=False, repr=False, eq=False, kw_only=True)
 class Certificate(Record):
     index: int
@@ -150,6 +149,15 @@ class Certificate(Record):
     time: Time = None
     votes: Annotated[tuple[dict[int, NonNegativeInt], ...] | None, UNLESS_NONE] = None
     """Only while more draws may raise the radius: those of each look, from which a run goes on."""
+
+    # pandas names the columns only of a dataclass that is not iterable. `dict(row)` still works.
+    __iter__ = None  # type: ignore[assignment]
+
+    def keys(self) -> Iterable[str]:
+        return vars(self).keys()
+
+    def __getitem__(self, name: str) -> object:
+        return vars(self)[name]
 
     @property
     def finished(self) -> bool:

@@ -10,7 +10,6 @@ from certmark.data.pictures import were_converted
 from certmark.errors import InputError
 from certmark.files import check_output
 from certmark.models.client import Client
-from certmark.models.loading import as_classifier
 from certmark.process_group import current_group
 from certmark.progress import log
 from certmark.randomness import new_secret
@@ -129,8 +128,7 @@ def certify(settings: CertifySettings) -> CertifyResult:
         rows = group.from_leader(lambda: tuple(file.rows[index] for index in counted))
 
         def attacking() -> Attack:
-            model = as_classifier(settings.model, settings.device, base=settings.base)
-            how = smoothed, direction_for(model, smoothed), data, rows, shown, norm
+            how = smoothed, direction_for(client.given, smoothed), data, rows, shown, norm
             return attack(*how, settings.seed, began + seconds)
 
         found = group.from_leader(attacking) if settings.attack else None

@@ -16,7 +16,7 @@ from certmark.lazy import torch
 from certmark.models.answers import Answers
 from certmark.models.canaries import fixed_canaries
 from certmark.models.classifier import Classifier
-from certmark.models.client import settled
+from certmark.models.client import Client
 from certmark.smoothing.smoothed import Smoothed
 
 _COARSE_SIDE = 32  # queries find a direction among few unknowns, and low frequencies matter most
@@ -43,10 +43,11 @@ def direction_for(model: Classifier, smoothed: Smoothed) -> Direction:
     by_queries = ByQueries(smoothed)
     if not has_module(model):
         return by_queries
-    image = fixed_canaries(smoothed.shape)
+    images, client = fixed_canaries(smoothed.shape), Client(model, smoothed.client.meter)
     try:
-        by_gradients = ByGradients(smoothed, _logits_of(settled(model, image)))
-        slope = by_gradients.away_from(0, image[0], np.random.default_rng(0))
+        client.fresh(images)  # which settles how its outputs are read
+        by_gradients = ByGradients(smoothed, _logits_of(client.model))
+        slope = by_gradients.away_from(0, images[0], np.random.default_rng(0))
     except (CertmarkError, RuntimeError):  # it detaches, rounds to integers, or gives only labels
         return by_queries
     return by_gradients if slope.any() else by_queries
@@ -87,6 +88,7 @@ class ByGradients:
 
     def away_from(self, answer: int, image: Batch, random: np.random.Generator) -> Batch:
         noisy = self.smoothed.sampler.one_each(image[None].repeat(self.draws, 0), _seed(random))
+        self.smoothed.client.meter.charge(self.draws)
         with torch.enable_grad():
             leaf, logits = self.logits(noisy)
             rival, temperature = _rival(logits.detach().cpu().numpy(), answer)
@@ -114,7 +116,7 @@ class ByQueries:
         sides = self.draws // 2, channels, rows.max() + 1, columns.max() + 1
         probes = random.standard_normal(sides, np.float32)[:, :, rows, columns].copy("C")
         spread = self._widening * sampler.noise.sigma / (2 * cell)
-        noisy = (sampler.one_each((image + s * probes).clip(0, 1), seed) for s in (spread, -spread))
+        noisy = (sampler.one_each(image + s * probes, seed) for s in (spread, -spread))
         margins = _margins(client.fresh(np.concatenate([*noisy])), answer).reshape(2, -1)
         gains = margins[0] - margins[1]
         # A label changes only across a boundary, which the probes must be wide enough to reach.

@@ -67,6 +67,8 @@ class Form:
     group: ProcessGroup = ALONE
     certifies: bool = False
     """If not, the job is short and leaves nothing that others must match, so it times nothing."""
+    given: Classifier | None = None
+    """The model as the user gave it, before any change of precision."""
 
     def of(self, client: Client, sampler: Sampler, shape: Shape, notes: list[str]) -> Client:
         """A client of the model as it will vote. A local model is asked here outside any budget."""
@@ -135,7 +137,7 @@ class BaseClient(Client):
 
     def __init__(self, model: Classifier, queries: int | Meter | None, form: Form) -> None:
         super().__init__(model, queries)
-        self.form = form
+        self.form, self.given = form, form.given or model
 
     @staticmethod
     def after(first: Client, model: Classifier) -> Client:

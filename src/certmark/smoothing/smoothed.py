@@ -47,14 +47,15 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def set_up(settings: Smoothing, queries: int | None) -> tuple[Client, Sampler]:
+def set_up(settings: Smoothing, queries: int | None) -> tuple[BaseClient, Sampler]:
     """The base classifier and the noise that the settings name. Nothing is asked yet."""
     model = as_classifier(settings.model, settings.device, base=settings.base)
     if (noise := model.noise_or_own(settings.noise)) is None:
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
-    form = Form(settings.precision, certifies=isinstance(settings, CertifySettings | ServeSettings))
+    certifies = isinstance(settings, CertifySettings | ServeSettings)
+    form = Form(settings.precision, certifies=certifies, given=model)
     runtime = (model := in_precision(model, form.precision, noise)).runtime
     is_local = runtime.graph is not None or runtime.module is not None
     if settings.device.startswith("cuda") and is_local and not runtime.on_gpu:

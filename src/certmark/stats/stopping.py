@@ -206,13 +206,16 @@ class PredictRule:
     def can_succeed(self) -> bool:
         return upper_tail(self._looks[-1], self._looks[-1], self._tie) <= self._alphas[-1]
 
-    def sample(self) -> Sampling[Verdict]:
+    def sample(self, against: int | None = None) -> Sampling[Verdict]:
+        """Another class need only beat `against`, and so shows only that it is not the top one."""
         candidate, selection = yield from choose_candidate(self._selection)
         votes, drawn = Votes(), 0
         for draws, alpha in zip(self._looks, self._alphas, strict=True):
             votes.update((yield draws - drawn))
             drawn = draws
-            contested = votes[candidate] + _best_rival(votes, candidate)
+            alone = against is not None and against != candidate
+            rival = votes[against or 0] if alone else _best_rival(votes, candidate)
+            contested = votes[candidate] + rival
             nulls = (contested, self._tie), (drawn, self._rare)
             if alpha > 0 and max(upper_tail(votes[candidate], *each) for each in nulls) <= alpha:
                 return Verdict(candidate, 0.0, selection + drawn)

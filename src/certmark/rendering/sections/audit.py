@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import PurePath
 
 import numpy as np
@@ -117,7 +118,7 @@ def probabilities_chart(runs: Mapping[str, Certification]) -> Iterator[Chart]:
         "the abstentions."
     )
     if shares:
-        ticks = ["no\nmajority", *(f"over\n{100 * edge:g}" for edge in _EDGES)]
+        ticks = [f"{100 * low:g} to\n{100 * high:g}" for low, high in pairwise((0, *_EDGES, 1))]
         draw = partial(draw_shares, shares=shares, ticks=ticks, label="top-class probability, %")
         yield chart("The spread of the top-class probability", caption, draw, 2.4)
 

@@ -191,8 +191,8 @@ def _comparison(
     attacked = {name: Curve.under_attack(run) for name, run in runs.items()}
     if any(attacked.values()):
         caption += (
-            " The thin line is the share that an attack could not flip. The true robust accuracy "
-            "lies between the two."
+            " The thin line is the share that an attack could not flip. With abstentions counted "
+            "as wrong, the share of these images that truly hold lies between the two."
         )
     grid: list[Sequence[str | tuple[str, str]]] = [
         ("", *(f"Radius {radius_text(each)}" for each in radii), "Robust score")
