@@ -82,6 +82,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
             "certify.json",
             "rows: 83.3% of 6 images are answered rightly and certified at L2 radius 0.5",
         ),
+        ("certify-audit.json", "audit: the certified accuracy at radius 0.5 must be at least 40%"),
         (
             "rows.jsonl",
             "rows: 100.0% of 6 images are answered rightly and certified at L2 radius 0.25",
@@ -366,7 +367,7 @@ def test_a_file_that_is_no_result_is_refused_with_the_cause(cli, content, cause)
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(JOBS), st.data())
+@given(st.sampled_from([*JOBS, "certify-audit"]), st.data())
 def test_a_damaged_result_gives_a_page_or_is_refused_as_bad_input(name, choose):
     value = saved = sample(name)
     while value is saved or (
