@@ -17,7 +17,7 @@ from certmark.noise import GridSampler
 from certmark.progress import progress
 from certmark.randomness import derive_seed, new_secret
 from certmark.smoothing.accuracies import Scoring
-from certmark.smoothing.certificates import Certificate
+from certmark.smoothing.certificates import Certificate, naming_images
 from certmark.smoothing.directions import ByGradients, ByQueries, Direction, has_module
 from certmark.smoothing.engine import Job
 from certmark.smoothing.perturbations import furthest_along, in_whole_levels, length
@@ -100,10 +100,9 @@ def most_passes(radii: int, model: Classifier) -> int:
 
 
 def about_broken(broken: Sequence[Flip]) -> str:
-    indices = ", ".join(str(each.index) for each in broken[:10]) + ", ..." * (len(broken) > 10)
     return (
         "FALSE CERTIFICATE: the attack changed the answer inside the certified radius of "
-        f"image{'s' * (len(broken) > 1)} {indices}. Fresh draws confirmed it."
+        f"{naming_images([each.index for each in broken])}. Fresh draws confirmed it."
     )
 
 

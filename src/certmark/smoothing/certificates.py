@@ -224,6 +224,11 @@ def read_certificates(
 ABOUT_SEED = "the noise came from --seed, so nothing holds for images made by someone who knew it"
 
 
+def naming_images(indices: Sequence[int]) -> str:
+    listed = ", ".join(map(str, indices[:10])) + ", ..." * (len(indices) > 10)
+    return f"image{'s' * (len(indices) > 1)} {listed}"
+
+
 def about_unfinished(rows: Sequence[Certificate]) -> Iterator[str]:
     if count := sum(not row.finished for row in rows):
         untried = sum(not row.draws for row in rows)

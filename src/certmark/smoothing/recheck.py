@@ -22,6 +22,7 @@ from certmark.smoothing.certificates import (
     Certificate,
     Run,
     about_unfinished,
+    naming_images,
     read_certificates,
 )
 from certmark.smoothing.description import Description
@@ -145,8 +146,7 @@ def _answered(rows: Sequence[Certificate]) -> list[Certificate]:
 
 
 def _check(name: str, faulty: Sequence[int], fault: str, otherwise: str) -> Check:
-    listed = ", ".join(map(str, faulty[:10])) + ", ..." * (len(faulty) > 10)
-    detail = f"{fault}: image{'s' * (len(faulty) > 1)} {listed}" if faulty else otherwise
+    detail = f"{fault}: {naming_images(faulty)}" if faulty else otherwise
     return Check(name, not faulty, detail, tuple(faulty))
 
 
