@@ -50,6 +50,7 @@ def test_results_go_straight_into_pandas(result):
     assert [*rows.columns[:4]] == ["index", "label", "prediction", "radius"]
     assert rows.radius.tolist() == [row.radius for row in result.certificates]
     assert rows.equals(pd.DataFrame(map(dict, result.certificates)))
+    assert [name for name, _ in result.certificates[0]] == [*rows.columns]
     assert pd.DataFrame(result.attacked_accuracy).accuracy.tolist() == [0.7, 0]
     assert pd.DataFrame(result.per_class).name.tolist() == [*NAMES]
     metrics = pd.Series(result.metrics())
@@ -86,3 +87,26 @@ def test_two_runs_on_the_same_images_are_compared_image_by_image(result, tmp_pat
     page = certmark.report(runs, out=tmp_path / "r.html").out.read_text()
     assert binomtest(7, 7).pvalue == 0.015625
     assert "".join(f'<td class="figure">{each}</td>' for each in (0, 7, 0, 0.016)) in page
+
+
+def test_runs_are_not_compared_at_a_radius_that_only_one_was_asked_for(tmp_path):
+    def compared(*asked):
+        runs = {
+            name: certmark.certify(PLANE, DATA, radii=its, **SETTINGS)
+            for name, its in zip("ab", asked, strict=True)
+        }
+        page = certmark.report(runs, out=tmp_path / "r.html", overwrite=True).out.read_text()
+        return page.partition("image by image")[2].partition("</table>")[0]
+
+    assert not compared([0.01], [0.375])
+    table = compared([0.01], [0.01, 0.375])
+    assert ">0.01<" in table and "0.375" not in table
+
+
+def test_copies_among_the_images_are_pointed_out(tmp_path):
+    run = certmark.certify(PLANE, DATA, out=tmp_path / "rows", **SETTINGS)
+    for notes in run.notes, open_results(run.out)[0].notes:
+        assert "only 5 would remain" in str(notes)
+    assert "only 5 would remain" in str(certmark.recheck(PLANE, run.out, DATA, draws=9).notes)
+    distinct = DATA[0][2:7], LABELS[2:7]
+    assert "copies" not in str(certmark.certify(PLANE, distinct, **SETTINGS).notes)

@@ -303,6 +303,8 @@ def test_a_file_of_version_1_resumes_with_its_rows_and_new_noise(tmp_path, secre
     few = certmark.certify(model, data, out=out, draws=1000, limit=8)
     assert len(read_certificates(out)[1]) > 8
     assert open_results(out)[0].rows == few.certificates  # a report leaves out the old first rows
+    rechecked = certmark.recheck(model, out, data, draws=20)
+    assert rechecked.passed and rechecked.images == 8
     for _ in range(2):
         result = certmark.certify(model, data, out=out, draws=1000)
         assert list(result.certificates[:3]) == kept and result.images == 40

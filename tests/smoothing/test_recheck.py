@@ -9,6 +9,7 @@ from scipy.stats import norm
 
 import certmark
 from certmark.smoothing import recheck
+from certmark.smoothing.certificates import CertificateFile, read_certificates
 from certmark.smoothing.proofs import Radius
 
 PLANE = half_space([1, -1, 1, 1], distance := 63.25 / 255).forward
@@ -24,6 +25,16 @@ def honest(tmp_path_factory):
 def edited(path, target, change):
     header, *rows = map(json.loads, path.read_text().splitlines())
     target.write_text("".join(json.dumps(each) + "\n" for each in (header, *change(rows))))
+    return target
+
+
+def retagged(path, target, classifier=(), **changes):
+    """Anyone can compute the tag that ties the rows to a changed heading."""
+    run, rows = read_certificates(path)
+    changes["classifier"] = run.classifier.model_copy(update=dict(classifier))
+    run = run.model_copy(update=changes)
+    rows = {row.index: row.model_copy(update={"run": run.tags[0]}) for row in rows}
+    CertificateFile(target, run, rows).rewrite()
     return target
 
 
@@ -61,6 +72,50 @@ def test_a_changed_heading_and_another_function_are_noticed(honest, tmp_path):
     (tmp_path / "r").write_text(honest.read_text().replace('"alpha":0.001', '"alpha":1e-9'))
     with pytest.raises(certmark.InputError, match="not as certify wrote it"):
         certmark.recheck(PLANE, tmp_path / "r", DATA)
+
+
+def test_no_row_escapes_the_checks(honest, tmp_path):
+    small = certmark.certify(PLANE, DATA, limit=4, **SETTINGS).certificates
+    sample = tuple(row.index for row in small)
+    file = retagged(honest, tmp_path / "r", sample=sample)
+    result = certmark.recheck(PLANE, file, DATA, draws=9)
+    assert result.passed and result.images == 4 and "4 of the 12 images" in str(result.notes)
+
+    def inflated(rows):
+        return [row if row["index"] in sample else row | {"radius": 9} for row in rows]
+
+    assert len(certmark.recheck(PLANE, edited(file, file, inflated), DATA).checks[-1].indices) == 8
+    for change, passes in (list, True), (lambda rows: [*rows, rows[0] | {"radius": 9}], False):
+        file.write_text(edited(honest, file, change).read_text().rstrip())
+        result = certmark.recheck(PLANE, file, DATA, draws=9)
+        assert result.passed == passes and result.images >= 12
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"norm": "two"}, {"alpha": 1.0}, {"radii": (-1.0,)}, {"classifier": {"sha256": "\x1b[8m"}}],
+)
+def test_a_heading_that_no_run_could_write_is_bad_input(honest, change, tmp_path):
+    with pytest.raises(certmark.InputError, match="damaged"):
+        certmark.recheck(PLANE, retagged(honest, tmp_path / "r", **change), DATA)
+
+
+def test_missing_canaries_are_noticed(honest, tmp_path):
+    def keeping(**fields):
+        canaries = read_certificates(honest)[0].canaries.model_copy(update=fields)
+        return certmark.recheck(PLANE, retagged(honest, tmp_path / "r", canaries=canaries), DATA)
+
+    assert "canaries" in keeping(labels=(1,), logits=None).checks[-1].detail
+    with pytest.raises(certmark.InputError, match="no scores"):
+        keeping(logits=({},))
+
+
+def test_a_noise_of_ones_own_is_taken_from_the_file(tmp_path):
+    noise = certmark.custom_noise(
+        lambda x: 1 / np.cosh(x / 0.5) ** 2, lambda random, count: random.logistic(0, 0.25, count)
+    )
+    out = certmark.certify(PLANE, DATA, noise=noise, norm=1, draws=300, out=tmp_path / "r").out
+    assert certmark.recheck(PLANE, out, DATA, draws=100).passed
 
 
 @pytest.mark.parametrize("excess", [0, 0.03])

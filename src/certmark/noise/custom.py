@@ -50,14 +50,14 @@ def custom_noise(
 
 
 def stored_noise(name: str, table: Tabulated) -> Additive:
-    """The noise that a model's file names. The name holds a hash of the table."""
+    """The noise that a model's or a certificate file names. The name holds a hash of the table."""
     size = name.removeprefix("custom:").partition(",")[0]
     if size.replace(".", "", 1).isdecimal():
         noise = Additive("custom", float(size), table)
         if str(noise) == name:
             require_sigma(noise.sigma, name)
             return noise
-    raise InputError(f"the model's file is damaged: its density is not that of {name}")
+    raise InputError(f"the file is damaged: its density is not that of {name}")
 
 
 def _heights(density: Callable[[Reals], ArrayLike], distances: Reals) -> Reals:

@@ -25,7 +25,13 @@ from certmark.rendering.results import (
     Settings,
     Verification,
 )
-from certmark.smoothing.certificates import ABOUT_SEED, Run, about_unfinished, read_certificates
+from certmark.smoothing.certificates import (
+    ABOUT_SEED,
+    Run,
+    about_copies,
+    about_unfinished,
+    read_certificates,
+)
 
 _MOST_BYTES = 2**26
 _FORMS = f"the --json output of {', '.join(saving.JOBS.values())}, or a file of certify or attack"
@@ -117,7 +123,11 @@ def _from_certificates(path: Path) -> Certification:
         raise InputError(f"{path} holds no certificate yet")
     notes = [*about_unfinished(rows), *[ABOUT_SEED] * (isinstance(run, Run) and run.seeded)]
     if not isinstance(run, Run) and len(rows) <= rows[-1].index:
-        notes.append("the run was interrupted, and the images that finished first are not typical")
+        notes.append(
+            "the run was interrupted, and the images that finished first are not typical, so no "
+            "interval holds"
+        )
+    notes += about_copies([row.image for row in rows])
     saved = {
         "images": len(rows),
         "abstained": sum(row.prediction is None for row in rows),

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
 from certmark.data.conversion import Conversion
 from certmark.errors import InputError, reading, require_known_version
@@ -32,6 +32,12 @@ class Canaries(Record):
     labels: tuple[int, ...]
     logits: tuple[dict[int, float], ...] | None
     """Those of the best classes."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.logits is not None and (len(self.logits) != len(self.labels) or {} in self.logits):
+            raise ValueError("some canaries have no scores")
+        return self
 
     @staticmethod
     def of(answers: Answers, images: Iterable[int]) -> "Canaries":
@@ -61,13 +67,20 @@ class Terms(Record):
     version: int
     classifier: Description
     norm: str
-    radii: tuple[float, ...] | None
+    radii: tuple[NonNegativeFloat, ...] | None
     most_draws: int
-    alpha: float
+    alpha: Annotated[float, Field(ge=0, lt=1)]
     zeta: float
     iota: float
     rule: str
     """A hash of the looks and their error rates."""
+
+    @field_validator("norm")
+    @staticmethod
+    def _is_a_norm(norm: str) -> str:
+        if not float(norm) >= 1:
+            raise ValueError("a norm is at least 1")
+        return norm
 
     def difference_from(self, other: "Terms") -> str | None:
         mine, theirs = self.classifier, other.classifier
@@ -150,14 +163,8 @@ class Certificate(Record):
     votes: Annotated[tuple[dict[int, NonNegativeInt], ...] | None, UNLESS_NONE] = None
     """Only while more draws may raise the radius: those of each look, from which a run goes on."""
 
-    # pandas names the columns only of a dataclass that is not iterable. `dict(row)` still works.
-    __iter__ = None  # type: ignore[assignment]
-
-    def keys(self) -> Iterable[str]:
-        return vars(self).keys()
-
-    def __getitem__(self, name: str) -> object:
-        return vars(self)[name]
+    # pandas names the columns of a dataclass, but of an iterable one only if it has no dimensions.
+    ndim: ClassVar[int] = 0
 
     @property
     def finished(self) -> bool:
@@ -206,15 +213,16 @@ def _lines(records: Iterable[Record]) -> bytes:
 
 
 def read_certificates(
-    path: Path, cure: str = "; choose another --out"
+    path: Path, cure: str = "; choose another --out", may_be_torn: bool = True
 ) -> tuple[Run | RunOfVersion1, list[Certificate]]:
+    """If it `may_be_torn`, as by a crash of version 1, a last line without its end is left out."""
     with reading(path, "certificates"), path.open("rb") as file:
         if _FORMAT.encode() not in (start := file.readline(64)):
             raise InputError(f"{path} exists and holds no certificates{cure}")
         header = start + file.readline()
         require_known_version(path, version := json.loads(header)["version"], 2)
         run = (RunOfVersion1 if version == 1 else Run).model_validate_json(header)
-        whole = (line for line in file if line.endswith(b"\n") and line.strip())
+        whole = (line for line in file if line.strip() and (line[-1:] == b"\n" or not may_be_torn))
         rows = [*map(Certificate.model_validate_json, whole)]
     if {row.run for row in rows} - set(run.tags):
         raise InputError(f"{path} mixes the rows of two runs{cure}")
@@ -227,6 +235,15 @@ ABOUT_SEED = "the noise came from --seed, so nothing holds for images made by so
 def naming_images(indices: Sequence[int]) -> str:
     listed = ", ".join(map(str, indices[:10])) + ", ..." * (len(indices) > 10)
     return f"image{'s' * (len(indices) > 1)} {listed}"
+
+
+def about_copies(hashes: Sequence[str] | Sequence[bytes]) -> Iterator[str]:
+    if (distinct := len(set(hashes))) < len(hashes):
+        yield (
+            f"the {len(hashes):,} images include exact copies, and only {distinct:,} would remain "
+            "without them; a copy counts as new evidence, so the intervals are too narrow and a "
+            "requirement is met too easily"
+        )
 
 
 def about_unfinished(rows: Sequence[Certificate]) -> Iterator[str]:

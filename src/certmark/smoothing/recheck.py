@@ -1,6 +1,6 @@
 """`recheck`: a third party's test of a certificate file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from certmark.data.sampling import limited
 from certmark.errors import InputError
 from certmark.models.loading import as_classifier
 from certmark.noise import GridSampler, Sampler
+from certmark.noise.custom import stored_noise
 from certmark.progress import progress
 from certmark.randomness import digest, new_secret
 from certmark.settings import job
@@ -21,6 +22,7 @@ from certmark.smoothing.certificates import (
     ABOUT_SEED,
     Certificate,
     Run,
+    about_copies,
     about_unfinished,
     naming_images,
     read_certificates,
@@ -74,7 +76,7 @@ def recheck(settings: RecheckSettings) -> RecheckResult:
     from the file. Fresh draws refute a true certificate with probability at most 1e-6. They cannot
     show a small overstatement, or one outside the sample. A URL requires `queries`.
     """
-    run, rows = _read(Path(settings.certificates))
+    run, rows, counted = _read(Path(settings.certificates))
     named, norm = run.classifier, float(run.norm)
     voting = _as_certified(settings, named)
     client, sampler = set_up(voting, settings.queries)
@@ -90,8 +92,8 @@ def recheck(settings: RecheckSettings) -> RecheckResult:
     checking = queries_for_checks(client, data.dimension, len(picked))
     client.meter.require_room(checking + len(picked) * draws, "--limit or --draws")
 
-    notes = [*about_unfinished(rows), *[ABOUT_SEED] * run.seeded]
-    checks = [_images(rows, data)]
+    notes = [*_about_sample(counted, data), *[ABOUT_SEED] * run.seeded]
+    checks = [_images(rows, counted, data)]
     if checks[-1].passed:
         checks.append(_arithmetic(run, rows, data, proof, sampler))
     if checks[-1].passed:
@@ -105,8 +107,8 @@ def recheck(settings: RecheckSettings) -> RecheckResult:
     return RecheckResult(
         passed=passed,
         checks=tuple(checks),
-        certified_accuracy=tuple(scoring.at_radius(rows, each) for each in radii if passed),
-        images=len(rows),
+        certified_accuracy=tuple(scoring.at_radius(counted, each) for each in radii if passed),
+        images=len(counted),
         norm=run.norm,
         alpha=run.alpha,
         classifier=named,
@@ -115,15 +117,29 @@ def recheck(settings: RecheckSettings) -> RecheckResult:
     )
 
 
-def _read(path: Path) -> tuple[Run, list[Certificate]]:
-    run, rows = read_certificates(path, cure="; it is not as certify wrote it")
+def _read(path: Path) -> tuple[Run, list[Certificate], list[Certificate]]:
+    """All the rows, which are all checked, and those that the figures are about."""
+    run, rows = read_certificates(path, "; it is not as certify wrote it", may_be_torn=False)
     if not isinstance(run, Run):
         raise InputError(f"{path} is of version 1; run certify on it again, which converts it")
-    if not (rows := [row for row in rows if run.sample is None or row.index in run.sample]):
+    sample = {row.index for row in rows} if run.sample is None else set(run.sample)
+    if not (counted := [row for row in rows if row.index in sample]):
         raise InputError(f"{path} holds no certificate yet")
     if not run.canaries.images:
         raise InputError(f"{path} is damaged: it names no image for its canaries")
-    return run, rows
+    if not (run.classifier.sha256 or "").isprintable():  # or it could redraw the verdict
+        raise InputError(f"{path} is damaged: the classifier's hash is no hash")
+    return run, rows, counted
+
+
+def _about_sample(rows: Sequence[Certificate], data: Images) -> Iterator[str]:
+    yield from about_unfinished(rows)
+    yield from about_copies([row.image for row in rows])
+    if len(rows) < len(data):
+        yield (
+            f"the figures are for {len(rows):,} of the {len(data):,} images, and the intervals "
+            "hold only if the file's writer chose that number before seeing any result"
+        )
 
 
 def _as_certified(settings: RecheckSettings, named: Description) -> PredictSettings:
@@ -135,7 +151,7 @@ def _as_certified(settings: RecheckSettings, named: Description) -> PredictSetti
         model,
         settings.data,
         split=settings.split,
-        noise=named.noise,
+        noise=stored_noise(named.noise, named.noise_table) if named.noise_table else named.noise,
         precision=named.precision if local and named.precision in _PRECISIONS else None,
         device=settings.device,
     )
@@ -150,16 +166,18 @@ def _check(name: str, faulty: Sequence[int], fault: str, otherwise: str) -> Chec
     return Check(name, not faulty, detail, tuple(faulty))
 
 
-def _images(rows: Sequence[Certificate], data: Images) -> Check:
+def _images(rows: Sequence[Certificate], counted: Sequence[Certificate], data: Images) -> Check:
     """Rows could be left out, or repeated, to raise the accuracy."""
-    images, places = limited(data, len(rows))
-    if [row.index for row in rows] != places.tolist():
+    indices, (_, places) = [row.index for row in rows], limited(data, len(counted))
+    each_once = indices == sorted({each for each in indices if 0 <= each < len(data)})
+    if not each_once or [row.index for row in counted] != places.tolist():
         return Check(
             "images",
             False,
-            f"the rows are not the sample of {len(rows):,} that --limit takes from {data.name}, "
-            "so rows were removed or added, or this is another --data or --split",
+            f"the rows are not the sample of {len(counted):,} that --limit takes from "
+            f"{data.name}, so rows were removed or added, or this is another --data or --split",
         )
+    images = data.subset(np.array(indices))
     labels = [None] * len(rows) if images.labels is None else images.labels.tolist()
     found = zip(rows, images.digests, labels, strict=True)
     return _check(
@@ -264,5 +282,5 @@ def _fresh_draws(
         "fresh draws",
         sorted(refuted),
         "FALSE CERTIFICATE: too few votes went to the certified class",
-        f"{len(rows):,} certificates, picked at random, agree with {draws:,} new draws each",
+        f"{len(rows):,} of the certificates, picked at random, agree with {draws:,} new draws each",
     )

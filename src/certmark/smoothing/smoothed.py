@@ -138,7 +138,8 @@ class Smoothed:
         return next(own, None) or save_graph(model.runtime.graph, path)
 
     def answers_like(self, stored: Canaries) -> bool:
-        now = self.expected.answers
+        if len((now := self.expected.answers).labels) != len(stored.labels):
+            return False
         return Expectation(stored.like(now), self.client.runtime.tolerance).met_by(now)
 
     def sample(self, jobs: Iterable[Job], most_draws: int) -> Iterator[tuple[int, Verdict]]:

@@ -166,7 +166,7 @@ def paired_table(runs: Mapping[str, Certification], radii: Sequence[float]) -> I
     """McNemar's exact test, which needs the same images, a fixed number of them, all finished."""
     seen = {tuple((row.image, row.label) for row in run.rows) for run in runs.values()}
     whole = all(run.rows and not (run.requirements or run.unfinished) for run in runs.values())
-    if len(runs) != 2 or len(seen) != 1 or not whole:
+    if len(runs) != 2 or len(seen) != 1 or not (whole and radii):
         return
     rows = []
     for radius in radii:

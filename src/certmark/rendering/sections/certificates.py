@@ -64,7 +64,8 @@ def certificates_section(results: Sequence[Certification], data: "DataLike | Non
             section.verdicts += audit.gate_verdicts(name, run)
             section.verdicts.append(_verdict(name, run, curves[name], leads[name]))
         section.exhibits += _comparison(group, curves, radii, norm, labelled)
-        section.exhibits += [*audit.paired_table(group, radii), *audit.probabilities_chart(group)]
+        section.exhibits += audit.paired_table(group, _settled_by_all([*group.values()], radii))
+        section.exhibits += audit.probabilities_chart(group)
 
     samples = {
         name: find_samples(run, data) for name, run in runs.items() if data is not None and run.rows
@@ -111,6 +112,12 @@ def _radii(runs: Sequence[Certification], curves: Sequence[Curve]) -> list[float
         ticks = MaxNLocator(_MOST_RADII - 1, steps=[1, 2.5, 5, 10]).tick_values(0, largest)
         radii = {0.0, *(float(f"{tick:.3g}") for tick in ticks if 0 < tick <= largest)}
     return sorted(radii)
+
+
+def _settled_by_all(runs: Sequence[Certification], radii: Sequence[float]) -> list[float]:
+    """A run that was asked for some radii understates the others, and would lose even to itself."""
+    limited = [_reported(run) for run in runs if run.settings is None or run.settings.radii]
+    return sorted(set.intersection(*map(set, limited or [radii])))
 
 
 def _at(run: Certification, curve: Curve, radius: float) -> tuple[float, tuple[float, float]]:
