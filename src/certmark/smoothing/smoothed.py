@@ -24,6 +24,7 @@ from certmark.models.loading import as_classifier
 from certmark.noise import Sampler, SplitSampler, sampler_for
 from certmark.process_group import ALONE, ProcessGroup
 from certmark.settings.smoothing import CertifySettings, ServeSettings, Smoothing
+from certmark.smoothing.certificates import Canaries
 from certmark.smoothing.counters import VoteCounter, counter_for, votes_at_once
 from certmark.smoothing.description import Description, describe
 from certmark.smoothing.engine import Job, Standing, sample_all
@@ -46,14 +47,15 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def set_up(settings: Smoothing, queries: int | None) -> tuple[Client, Sampler]:
+def set_up(settings: Smoothing, queries: int | None) -> tuple[BaseClient, Sampler]:
     """The base classifier and the noise that the settings name. Nothing is asked yet."""
     model = as_classifier(settings.model, settings.device, base=settings.base)
     if (noise := model.noise_or_own(settings.noise)) is None:
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
-    form = Form(settings.precision, certifies=isinstance(settings, CertifySettings | ServeSettings))
+    certifies = isinstance(settings, CertifySettings | ServeSettings)
+    form = Form(settings.precision, certifies=certifies, given=model)
     runtime = (model := in_precision(model, form.precision, noise)).runtime
     is_local = runtime.graph is not None or runtime.module is not None
     if settings.device.startswith("cuda") and is_local and not runtime.on_gpu:
@@ -134,6 +136,11 @@ class Smoothed:
             return None
         own = (each for each in model.files[:1] if read_graph_with(each, model.runtime.sha256))
         return next(own, None) or save_graph(model.runtime.graph, path)
+
+    def answers_like(self, stored: Canaries) -> bool:
+        if len((now := self.expected.answers).labels) != len(stored.labels):
+            return False
+        return Expectation(stored.like(now), self.client.runtime.tolerance).met_by(now)
 
     def sample(self, jobs: Iterable[Job], most_draws: int) -> Iterator[tuple[int, Verdict]]:
         """Each job's place and verdict, as it finishes."""
