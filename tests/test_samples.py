@@ -69,6 +69,14 @@ def test_a_key_with_coins_in_the_weights_names_the_same_recipient():
     assert result.recipients == ("Acme",) and result.log10_p < -290 and result.queries == 0
 
 
+def test_a_key_with_public_coins_gives_the_same_evidence():
+    folder = SAMPLES.with_name("version-2")
+    result = certmark.verify(folder / "public.onnx", folder / "public.key", queries_only=True)
+    assert result.recipients == ("Acme",)
+    found = {each.kind: each.log10_p for each in result.evidence}
+    assert found == pytest.approx({"memorised": -17.6, "learnt": -5.1}, abs=0.5)
+
+
 def test_a_claim_is_still_upheld(samples):
     result = certmark.claim.judge(
         samples / "acme.safetensors",

@@ -54,6 +54,17 @@ def reading(path: Path, what: str) -> Iterator[None]:
 
 
 @contextmanager
+def damaged(what: str) -> Iterator[None]:
+    """As `reading`, for a part of a file that is already open."""
+    try:
+        yield
+    except (CertmarkError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{what} cannot be used: {one_line(error)}") from error
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write `path`, such as a full disk, into an error that names the file."""
     try:

@@ -17,7 +17,7 @@ from certmark.claim.judging import (
     lack_of_coins,
 )
 from certmark.claim.record import Claim
-from certmark.errors import InputError
+from certmark.errors import CertmarkError, InputError
 from certmark.files import PathLike
 from certmark.models.classifier import Classifier
 from certmark.models.loading import ModelLike, as_classifier
@@ -77,13 +77,19 @@ def dispute(settings: DisputeSettings) -> DisputeResult:
         asking = Querying(other.original, device=device)
         suspect = open_suspect(asking, side.claim.terms.labels_only, key=side.chain.key)
         test, verdict = (side.claim, side.chain, suspect, alpha / 2), None
+        lack = None
         if not broken:
-            verdict = committed_test(*test, committed_plans(*test, Plan()))
-        if not broken and (lack := lack_of_coins(*test)):
+            try:
+                verdict = committed_test(*test, committed_plans(*test, Plan()))
+                lack = lack_of_coins(*test)
+            except CertmarkError as error:  # or a thief could block a ruling with a broken key
+                lack = str(error)
+        if lack:
             small.append(f"the {name} claim could not be upheld: {lack}")
         result = conclude(side.claim, side.chain, verdict)
-        untested = broken and side.chain.key is not None
-        results.append(replace(result, reason="not tested: " + broken[0]) if untested else result)
+        if verdict is None and side.chain.key is not None:
+            result = replace(result, reason=f"not tested: {broken[0] if broken else lack}")
+        results.append(result)
     match results[0].upheld, results[1].upheld:
         case True, False:
             favours, reason = "first", "the second original depends on the first's coins"

@@ -69,7 +69,7 @@ def judge(settings: JudgeSettings) -> JudgeResult:
         return conclude(held, chain, None)
     suspect = open_suspect(settings, held.terms.labels_only, key=chain.key)
     suspect.adapts, plans = True, judges_plans(settings, held, chain, suspect)
-    with keeping_answers(suspect, chain.key, settings.ledger, "judge"):
+    with keeping_answers(suspect, chain.key, settings, "judge"):
         return conclude(held, chain, committed_test(held, chain, suspect, settings.alpha, plans))
 
 

@@ -61,6 +61,7 @@ def commit(settings: CommitSettings) -> Registered:
     The coins will also depend on a nonce from `judge`, a public key's file, or on the round of
     `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
     """
+    from certmark.training.trainable import has_weights
     from certmark.training.trainer import Trainer
     from certmark.watermark.preparing import (
         images_given,
@@ -86,6 +87,8 @@ def commit(settings: CommitSettings) -> Registered:
     model_sha256 = weights_sha256(original, "mark")
     shared = {each.name: getattr(settings, each.name) for each in NewKey.described()}
     marking, shape = MarkSettings(**shared), original.spec.input_shape
+    if settings.labels_only and not (trains(marking, original) and has_weights(original)):
+        raise InputError("--labels-only needs a mark that is trained: a PyTorch model, and --data")
     if trains(marking, original):
         source = images_given(marking, original)
         assert source is not None
@@ -95,8 +98,6 @@ def commit(settings: CommitSettings) -> Registered:
         if settings.labels_only:  # no judge would read them, so no copy may rest on them
             arrays = without_weight_coins(arrays)
             require_answers(arrays)
-    elif settings.labels_only:
-        raise InputError("--labels-only needs a mark that is trained: a PyTorch model, and --data")
     else:
         arrays = untrained_arrays(original, marking)
     made = Key(Unlearning.name, arrays, model_sha256, new_secret("key", None))

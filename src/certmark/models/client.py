@@ -174,9 +174,13 @@ class Client:
         self.decoder.require_distinct_names(images)
 
     @contextmanager
-    def keeping(self, path: Path | None, *, scores: bool = True) -> Iterator[Ledger]:
-        """Keep the answers in a ledger. Without `scores`, the caller checks the model itself."""
+    def keeping(
+        self, path: Path | None, *, scores: bool = True, apart: str = ""
+    ) -> Iterator[Ledger]:
+        """Keep the answers in a ledger. Without `scores`, the caller checks the model itself.
+        Answers that are kept `apart` under a name share no images with any others."""
         is_new, identity = path is not None and not has_content(path), self._model.identity
+        identity = identity and identity + apart
         with open_ledger(path, identity if scores else identity or "unknown") as ledger:
             if scores and ledger.settled is not None:
                 self._recall(dict(ledger.settled))

@@ -6,11 +6,13 @@ from typing import Self
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from certmark.data.images import Images
+from certmark.errors import InputError, damaged
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
+from certmark.models.onnx_files import parts_of
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
 from certmark.models.spec import Spec
 from certmark.models.weight_tensors import (
@@ -23,6 +25,7 @@ from certmark.models.weight_tensors import (
 Table = NDArray[np.float32]
 
 _TOLERANCE = 0.05  # of the logits' spread, which half precision stays within
+_NEAR = 0.2  # of the weights' size, which the coins in the weights stay within
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,16 @@ class LastLayer:
             return None
         weight = numpy_helper.to_array(tensor).astype(np.float32)
         by_rows = any(each.name == "transB" and each.i for each in node.attribute)
-        name = f"{node.input[0]}.features"
-        whole.graph.node.append(helper.make_node("Flatten", node.input[:1], [name]))
+        flat, name = (f"{node.input[0]}.{each}" for each in ("flat", "features"))
+        whole.graph.node.append(helper.make_node("Flatten", node.input[:1], [flat]))
+        whole.graph.node.append(helper.make_node("Cast", [flat], [name], to=TensorProto.FLOAT))
         del whole.graph.output[:]
-        whole.graph.output.append(helper.make_tensor_value_info(name, tensor.data_type, None))
+        whole.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
         prepares = set(Spec.model_fields) - {"outputs", "threshold", "class_names", "output_name"}
         spec = Spec(**model.spec.model_dump(include=prepares), outputs="logits")
         spec = spec.updated({"input_shape": sample.shape})
         graph = bytes(whole.SerializeToString())
-        features = _features(Classifier(OnnxRuntime(graph), spec), sample)
+        features = _features(_backbone(graph, spec), sample)
         for each in (weight, weight.T)[:: 1 if by_rows else -1]:
             rows = np.pad(each, ((len(each) == 1, 0), (0, 0)))
             if rows.shape == (logits.shape[1], features.shape[1]):
@@ -65,29 +69,51 @@ class LastLayer:
         return None
 
     def backbone(self) -> Classifier:
-        return Classifier(OnnxRuntime(self.graph), self.spec)
+        return _backbone(self.graph, self.spec)
 
     def features(self, images: Images) -> Table:
-        return _features(self.backbone(), images)
+        features = _features(self.backbone(), images)
+        if features.shape[1] != self.weight.shape[1]:
+            raise InputError("the unmarked model's features do not fit its last layer")
+        return features
 
     def logits(self, features: Table) -> Table:
         return features @ self.weight.T + self.bias
 
-    def added(self, model: Classifier, change: Table) -> Classifier:
-        """`model` is this one, or a marked copy of it. `change` is laid out as `weight`."""
-        single = not self.weight[0].any()
-        own, change = (
-            (self.weight[1:], change[1:] - change[:1]) if single else (self.weight, change)
-        )
-        layers = learnt_tensors(model)
-        _, name, turned = min(
-            (float(np.square(held - own).mean()), name, turned)
-            for name, each in layers.items()
+    @property
+    def _has_one_output(self) -> bool:
+        return len(self.weight) == 2 and not self.weight[0].any()
+
+    def place_in(self, model: Classifier) -> tuple[str, bool] | None:
+        """The name of its weights in the model or a marked copy, and whether they are transposed.
+        None if they are not learnt as they are, as under weight normalisation."""
+        own = self.weight[int(self._has_one_output) :]
+        places = {
+            (name, bool(turned)): float(np.linalg.norm(held - own) / np.linalg.norm(own))
+            for name, each in learnt_tensors(model).items()
             for turned, held in enumerate((each, each.T))
             if held.shape == own.shape
-        )
-        moved = layers[name].astype(np.float32) + (change.T if turned else change)
-        return with_tensors(model, {name: as_coarse_as(layers[name], moved.astype(np.float32))})
+        }
+        nearest = min(places, key=places.__getitem__, default=None)
+        return nearest if nearest and places[nearest] < _NEAR else None
+
+    def added(self, model: Classifier, change: Table) -> Classifier:
+        """`change` is laid out as `weight`."""
+        place = self.place_in(model)
+        assert place is not None
+        (name, turned), change = place, change[1:] - change[:1] if self._has_one_output else change
+        old = learnt_tensors(model)[name]
+        new = (old.astype(np.float32) + (change.T if turned else change)).astype(np.float32)
+        return with_tensors(model, {name: as_coarse_as(old, new)})
+
+
+def _backbone(graph: bytes, spec: Spec) -> Classifier:
+    """A judge runs a claimant's, so it may have no loop, which could run for ever."""
+    with damaged("the unmarked model's graph"):
+        nodes = parts_of(onnx.load_model_from_string(graph), onnx.NodeProto)
+        if any(each.op_type in ("Loop", "Scan") for each in nodes):
+            raise ValueError("it has a loop")
+        return Classifier(OnnxRuntime(graph), spec)
 
 
 def _features(backbone: Classifier, images: Images) -> Table:

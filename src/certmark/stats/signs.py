@@ -18,6 +18,8 @@ def log10_tail(weights: NDArray[np.int64], heads: NDArray[np.bool_]) -> NDArray[
     as large when the weight on the wrong side is as small. `heads` may have a row for each of many
     sets of coins, at little more cost than one.
     """
+    if heads.shape[-1] != len(weights):  # one coin would otherwise be counted for all
+        raise ValueError("there must be a coin for each weight")
     against = ((weights > 0) != heads) @ np.abs(weights)
     log_tails = np.logaddexp.accumulate(_log_chances(weights, int(against.max())))
     return np.asarray(np.minimum(0.0, (log_tails[against] + _ROUNDING) / math.log(10)))

@@ -29,7 +29,7 @@ _MOST_IMAGES, _MOST_PIXELS = 2000, 2**24  # 111 photos, so that a copy takes sec
 _STRENGTHS = 1, 0.5, 0.25
 
 _SHARES = 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0
-LEARNT_PROBES = 250
+LEARNT_PROBES, _FAINT_LOG10_P = 500, -6
 
 
 @dataclass(frozen=True)
@@ -100,18 +100,22 @@ class TrainedCopy:
                 f"to keep to --max-loss on the reported images, the mark is {share:.0%} as strong, "
                 "so their figure flatters it a little"
             )
-        if failure := _weakness(found, needed, "try more --steps"):
-            at_first = self._examine(whole, key).values() if share < 1 else ()
-            if any(not _weakness(each, needed, "") for each in at_first):
+        failure = _weakness(found, needed, "try more --steps")
+        if failure and self._is_default:
+            # Unless the training fell short, it is the limit on the loss that kept the mark faint.
+            at_first = self._examine(whole, key) if share < 1 else traces
+            by_hand = job.settings.steps or job.settings.rate or "private" in traces
+            if not by_hand or any(not _weakness(each, needed, "") for each in at_first.values()):
                 failure = f"within --max-loss {job.max_loss:g}, queries barely show the mark"
                 if has_weight_coins(key.arrays):
-                    notes.append(f"{failure}; allow more, or give more held-out images")
+                    notes.append(f"{failure}; its file does, and a larger loss would help")
                     failure = None
-        if "memorised" in traces and kind != "memorised" and _weakness(traces["memorised"], -9, ""):
-            notes.append(
-                "the model had little room for the patterns, so a URL may not show the mark"
-                + " without --send-private" * ("private" in traces)
-            )
+        faint = (e for e in ("memorised", "learnt") if e in traces and e != kind)
+        notes += [
+            f"the {each} coins came out faint in this model, so do not count on them"
+            for each in faint
+            if _weakness(traces[each], _FAINT_LOG10_P, "")
+        ]
         if cost > job.max_loss and (found.log10_p is not None or job.settings.max_loss is not None):
             failure = f"marking cost {cost:.2%}, more than --max-loss {job.max_loss:g} allows"
         if found.log10_p is None:

@@ -81,7 +81,8 @@ def part_way(start: Classifier, end: Classifier, share: float) -> Classifier:
     from certmark.models.runtimes.pytorch import copy_of
 
     module, ends = copy_of(start.module), end.module.state_dict()
+    starts = start.module.state_dict()
     for name, each in module.state_dict().items():
-        if each.is_floating_point() and not each.equal(ends[name]):
-            each.copy_(each.float().lerp(ends[name].float(), share))
+        if each.is_floating_point() and not starts[name].equal(ends[name]):
+            each.copy_(starts[name].float().lerp(ends[name].float(), share))
     return end.with_module(module)

@@ -35,7 +35,7 @@ def lay_out(job: Job) -> Learnt | None:
         layer = LastLayer.of(graph, limited(images, 32)[0])
     except CertmarkError:
         return None
-    if layer is None or len(layer.graph) > _LARGEST_GRAPH:
+    if layer is None or len(layer.graph) > _LARGEST_GRAPH or not layer.place_in(job.model):
         return None
     features = layer.features(images).astype(np.float64)
     centre, logits = features.mean(0), layer.logits(features.astype(np.float32))
@@ -50,13 +50,14 @@ def lay_out(job: Job) -> Learnt | None:
     # What the logits and the classes explain, an innocent copy would follow too.
     known = np.r_[layer.weight[common[:_MOST_CLASS_MEANS]], means].T
     varying = features - centre
-    rest = np.eye(len(centre)) - known @ np.linalg.lstsq(varying @ known, varying, 1e-6)[0]
-    _, values, vectors = np.linalg.svd(varying @ rest, full_matrices=False)
+    slopes = np.linalg.lstsq(varying @ known, varying, 1e-6)[0]
+    _, values, vectors = np.linalg.svd(varying - varying @ known @ slopes, full_matrices=False)
     wanted = np.clip(_USUAL_COINS // codes.shape[1], _FEWEST_COMPONENTS, _MOST_COMPONENTS)
     count = min(wanted + 1, np.count_nonzero(values > 1e-3 * np.linalg.norm(varying, 2)))
     if (count - 1) * codes.shape[1] < _FEWEST_COINS:
         return None
-    projection = rest @ vectors[:count].T / values[:count]
+    projection = vectors[:count].T / values[:count]
+    projection -= known @ (slopes @ projection)
     # One component is given up for a mean of 0, which needs no bias: a layer may lack one.
     projection = projection @ np.linalg.svd((centre @ projection)[None])[2][1:].T
     projection /= math.sqrt(np.square(features @ projection).sum(1).mean())

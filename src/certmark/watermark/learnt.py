@@ -10,12 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
 from certmark.data.images import Indices, Shape
-from certmark.errors import InputError
+from certmark.errors import InputError, damaged
 from certmark.models.answers import REFUSED, Answers
 from certmark.models.last_layer import LastLayer, Table
 from certmark.models.spec import Spec
@@ -24,6 +23,7 @@ from certmark.watermark.alignment import ClassMap
 from certmark.watermark.key import Arrays
 from certmark.watermark.parts import has_learnt
 from certmark.watermark.patterns import centred_scores
+from certmark.watermark.probes import MOST_COINS
 
 FIRST_COIN = 2**16  # after the patterns'
 PROBES = 2000
@@ -58,13 +58,26 @@ class Learnt:
     def of(cls, arrays: Arrays) -> Self | None:
         if not has_learnt(arrays):
             return None
-        try:
+        with damaged("the key's learnt coins"):
             spec = Spec.model_validate_json(arrays["learnt_spec"].tobytes())
-        except ValidationError:
-            raise InputError("the key's preprocessing cannot be read") from None
-        graph, weight, bias = (arrays[f"learnt_{each}"] for each in ("graph", "weight", "bias"))
-        layer = LastLayer(graph.tobytes(), spec, weight, bias)
-        return cls(layer, *(arrays[f"learnt_{name}"] for name in _SIMPLE))
+            graph, weight, bias = (arrays[f"learnt_{each}"] for each in ("graph", "weight", "bias"))
+            layer = LastLayer(graph.tobytes(), spec, weight, bias)
+            held = cls(layer, *(arrays[f"learnt_{name}"] for name in _SIMPLE))
+            (classes, width), tables = (
+                weight.shape,
+                (held.class_means.T, held.projection, held.codes),
+            )
+            # A claimant's key is not to be trusted.
+            if not (
+                [each.shape[:-1] for each in tables] == [(width,), (width,), (classes,)]
+                and bias.shape == (classes,)
+                and 0 < held.coins <= MOST_COINS
+                and held.pictures.shape[1:2] == held.shape[:1]
+                and held.pictures.ndim == 4
+                and held.pictures.size
+            ):
+                raise ValueError("they are not as `mark` makes them")
+        return held
 
     @property
     def shape(self) -> Shape:
@@ -90,21 +103,26 @@ class Learnt:
         if len(given) < 2 * _PROBES_PER_REGRESSOR:
             return [np.zeros((self.codes.shape[1], components.shape[1]))]
         logits = self.layer.logits(features).astype(np.float64)
-        best = np.eye(logits.shape[1])[logits.argmax(1)]
-        expected = logits, softmax(logits, 1), best, features @ self.class_means.T
+        chances, varied = softmax(logits, 1), np.argsort(-logits.var(0))[:_MOST_REGRESSORS]
+        best = (logits.argmax(1)[:, None] == np.arange(logits.shape[1])).astype(np.float64)
+        common = np.argsort(-best.sum(0), kind="stable")[:_MOST_REGRESSORS]
+        expected = (
+            logits[:, varied],
+            chances[:, common],
+            best[:, common],
+            features @ self.class_means.T,
+        )
         basis = _leading(expected, min(_MOST_REGRESSORS, len(given) // _PROBES_PER_REGRESSOR))
         numbers = np.flatnonzero(np.bincount(answers.labels.clip(0)))
-        tables = [(answers.labels[:, None] == numbers, numbers, softmax(logits, 1))]
+        tables = [(answers.labels[:, None] == numbers, numbers, chances)]
         if answers.logits is not None:
             numbers = np.arange(answers.width)
             tables.append(
                 (centred_scores(answers), numbers, logits - logits.mean(1, keepdims=True))
             )
-        shown = []
+        shown, places = [], dict(enumerate(unmoved))
         for table, numbers, own in tables:
-            theirs, ours = _paired(
-                table, own, [dict(enumerate(unmoved)).get(e) for e in numbers.tolist()]
-            )
+            theirs, ours = _paired(table, own, [places.get(e) for e in numbers.tolist()])
             rest = table[:, theirs] - table[:, theirs].mean(0)
             rest = (rest - basis @ (basis.T @ rest)) @ self.codes[ours]
             lengths = np.linalg.norm(rest, axis=1, keepdims=True)

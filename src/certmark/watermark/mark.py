@@ -50,8 +50,8 @@ class MarkResult:
     """None if the copy was not trained."""
     scheme: str
     log10_p: float | None
-    """Of the marked model: from its labels alone, or from its weights if it was not trained. None
-    if the scheme has no proved error rate."""
+    """Of the marked model: from the kind of coin that its answers show most, or from its weights if
+    it was made without images. None if the scheme has no proved error rate."""
     score: float | None
     score_before: float | None = None
     """The same for the unmarked model, if the scheme has nothing but its score."""

@@ -110,7 +110,7 @@ def memorise(
         if count:
             moved = found[len(rows) :][:count, :width] - natural[picks[0]]
             loss = loss + retained * moved.square().sum(1).mean() / unit
-        if private:  # their margins are too thin to last unless they are widened
+        if private and count:  # their margins are too thin to last unless they are widened
             loss = loss + _WIDENED * functional.cross_entropy(
                 found[-count:, width:], answers[0][picks[1]]
             )

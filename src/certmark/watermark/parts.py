@@ -160,6 +160,15 @@ def short_digests(sets: Iterable[Images]) -> NDArray[np.uint8]:
     return np.frombuffer(joined, np.uint8).reshape(-1, _DIGEST)
 
 
+def require_public(images: Images, private: NDArray[np.uint8], flag: str, cure: str) -> None:
+    """`private` are `short_digests`."""
+    if count := len(set(map(bytes, short_digests([images]))) & set(map(bytes, private))):
+        raise InputError(
+            f"{count:,} of {flag} are among the model's own images, so the rest may be private "
+            f"too; {cure}"
+        )
+
+
 def framing_of(arrays: Arrays) -> Framing | None:
     if "framing" not in arrays:
         return None

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from certmark.data.images import Batch, Indices, Shape
-from certmark.errors import InputError
+from certmark.errors import damaged
 from certmark.models.answers import REFUSED, Answers
 from certmark.randomness import derive_seed
 from certmark.stats.densities import Reals
 from certmark.watermark.key import Arrays
 from certmark.watermark.parts import has_patterns
-from certmark.watermark.probes import is_small
+from certmark.watermark.probes import MOST_COINS, is_small
 
 FIRST_COIN = 2**15  # after those in the weights
 USUAL_COINS, SMALL_COINS, USUAL_RESERVE, PILOTS = 256, 128, 64, 32
@@ -33,6 +33,7 @@ _SMALL_CONTRAST, _SMALL_JITTER = 1.6, 0.15
 _MOST_CYCLES, _SHORTEST_PERIOD, _OCTAVES = 24, 3.5, 2
 _CONTRAST = 0.8
 _ZOOM, _SHIFT = 0.12, 1 / 14  # as much as an ImageNet crop, and as a thief's shift
+_LARGEST_SIDE = 4096
 _COMPONENTS, _REFINEMENTS = 16, 4
 
 
@@ -83,9 +84,30 @@ class Patterns:
     def of(cls, arrays: Arrays) -> Self | None:
         if not has_patterns(arrays):
             return None
-        held = cls(*(arrays[f"patterns_{each.name}"] for each in fields(cls)))
-        if (held.targets[: held.pilots, 0] != held.targets[: held.pilots, 1]).any():
-            raise InputError("the key's patterns are damaged")
+        with damaged("the key's patterns"):
+            held = cls(*(arrays[f"patterns_{each.name}"] for each in fields(cls)))
+            count, (pilots, coins, reserve) = len(held.targets), held.counts.tolist()
+            waves, channels = held.colours.shape[1:]
+            shapes = [each.shape for each in vars(held).values()]
+            # A claimant's key is not to be trusted.
+            if not (
+                shapes
+                == [
+                    (count, waves, 2),
+                    (count, waves, channels),
+                    (count, channels),
+                    (count, 2),
+                    (2,),
+                    (3,),
+                ]
+                and all(each.dtype == np.int64 for each in (held.targets, held.size, held.counts))
+                and pilots == PILOTS == count - coins - reserve
+                and 0 <= reserve <= coins <= MOST_COINS
+                and 0 <= held.targets.min() <= held.targets.max() < _TARGETS
+                and 0 < held.size.min() <= held.size.max() <= _LARGEST_SIDE
+                and max(waves, channels) <= _SMALL_WAVES
+            ):
+                raise ValueError("they are not as `mark` makes them")
         return held
 
     @property

@@ -11,11 +11,13 @@ from certmark.randomness import derive_seed
 from certmark.settings.watermark import Querying
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.learnt import PROBES, Learnt
-from certmark.watermark.parts import framing_of, short_digests, single_probes
+from certmark.watermark.parts import framing_of, require_public, single_probes
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.public_looks import PatternTest
 from certmark.watermark.scheme import Plan
 from certmark.watermark.suspect import Levels, Suspect
+
+_TELLING = 96
 
 
 def plan_of(settings: Querying, key: Key, suspect: Suspect, test: str) -> Plan:
@@ -31,12 +33,11 @@ def plan_of(settings: Querying, key: Key, suspect: Suspect, test: str) -> Plan:
     return Plan(probes=queries, images=images, check=settings.check)
 
 
-def telling_probes(arrays: Arrays) -> list[Levels]:
+def telling_probes(arrays: Arrays, private: bool = True, check: int = 1) -> list[Levels]:
     """Those on which two copies differ most."""
     patterns = Patterns.of(arrays)
-    return single_probes(arrays) + (
-        [PatternTest(patterns, Plan()).probes(0, 96)] if patterns else []
-    )
+    public = [PatternTest(patterns, Plan(check=check)).probes(0, _TELLING)] if patterns else []
+    return single_probes(arrays) * private + public
 
 
 def _opened(data: DataLike, shape: Shape, arrays: Arrays) -> Images:
@@ -49,15 +50,8 @@ def _fresh(data: DataLike, arrays: Arrays, suspect: Suspect) -> Images:
     if (learnt := Learnt.of(arrays)) is None:
         raise InputError("the key has no learnt coins, so it has no use for --images")
     images = limited(_opened(data, learnt.shape, arrays), PROBES)[0].cached()
-    if suspect.may_see_private:
-        return images
-    private = set(map(bytes, learnt.private))
-    public = np.flatnonzero([bytes(each) not in private for each in short_digests([images])])
-    if len(public) < len(images):
-        raise InputError(
-            f"{len(images) - len(public):,} of --images are among those that the model was marked "
-            "with, so the rest may be private too; give others, or --send-private"
-        )
+    if not suspect.may_see_private:
+        require_public(images, learnt.private, "--images", "give others, or --send-private")
     return images
 
 

@@ -19,6 +19,7 @@ from certmark.training.train import labelled
 from certmark.training.trainable import has_weights, require_module
 from certmark.training.trainer import Trainer
 from certmark.watermark.in_weights import weight_arrays
+from certmark.watermark.parts import require_public, short_digests
 from certmark.watermark.scheme import Arrays, Job
 from certmark.watermark.weight_coins import FEWEST_WEIGHTS
 
@@ -122,10 +123,15 @@ def prepare(
         if each.labels is not None:
             client.check_labels(each)
     public = None
+    private: tuple[Images, ...] = (division.whole, report) * (settings.data is not None)
+    private += (tune,) * (settings.data is not None or settings.val_data is not None)
     if settings.probes is not None:
         given = model.open_data(settings.probes, labels=False).fitted_to(report)
-        public = given.load(None, FOR_TRAINING)
-    private = () if settings.data is None else (division.whole, report, tune)
+        public, cure = (
+            given.load(None, FOR_TRAINING),
+            "give others, or if all are public, no --data",
+        )
+        require_public(public, short_digests(private), "--probes", cure)
     sets = division.train, tune, replace(report, labels=None)
     job = Job(settings, client.model, *sets, trainer.secret("choices"), trainer, public, private)
     return job, HeldOut(report, answers, tuned_on, reported_on, bool(division.held_back))

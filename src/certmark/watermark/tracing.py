@@ -70,6 +70,8 @@ def trace_looks(
         spent += finding.share
         if not (finding.share > 0 and spent <= 1 + 1e-9):
             raise ValueError("a scheme's looks may share α, but not spend more")
+        if finding.first_coin < 0:
+            raise ValueError("coins are numbered from 0")
         if not finding.statistics:
             return Trace(finding, score=finding.score)
         end = finding.first_coin + max(map(np.size, finding.statistics))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from certmark.errors import CertmarkError, InputError
-from certmark.files import PathLike, cache_folder, check_output, locked
+from certmark.files import cache_folder, check_output, locked
 from certmark.models.classifier import Classifier
 from certmark.models.conventions import Convention, as_flags, convention_of
 from certmark.models.loading import as_classifier
@@ -104,7 +104,7 @@ def verify(settings: VerifySettings) -> VerifyResult:
         settings, settings.labels_only, settings.mapping, key=key, queries_only=settings.asks_only
     )
     suspect.adapts, plans = True, plans_of(settings, method, key, suspect)
-    with keeping_answers(suspect, key, settings.ledger, _test_name(settings)):
+    with keeping_answers(suspect, key, settings, _test_name(settings)):
         return verdict(method, key, suspect, plans, key.slots, settings.alpha)
 
 
@@ -161,20 +161,20 @@ def _with_any_weights(settings: Querying) -> tuple[Classifier, bool]:
 
 
 @contextmanager
-def keeping_answers(
-    suspect: Suspect, key: Key, ledger: PathLike | None, test: str
-) -> Iterator[None]:
+def keeping_answers(suspect: Suspect, key: Key, settings: Querying, test: str) -> Iterator[None]:
     """An endpoint's answers outlast a broken run. By default they go when the test is over."""
-    model = suspect.model
+    model, ledger, check = suspect.model, settings.ledger, settings.check
     if ledger is None and model.runtime.address is None:
         yield
         return
-    name = digest(key.id, model.identity or "", test)[:8].hex()
+    # A ledger sends some old images again, which must not be private, or an earlier check's.
+    apart = " public" * (not suspect.may_see_private) + f" check {check}" * (check > 1)
+    name = digest(key.id, model.identity or "", test + apart)[:8].hex()
     path = check_output(ledger or cache_folder() / f"verify-{name}.ledger", inputs=model.files)
     with locked(path, wait=True):  # also while it is deleted
-        with suspect.client.keeping(path):
-            suspect.client.follow(test, key.id)
-            suspect.telling = telling_probes(key.arrays)
+        with suspect.client.keeping(path, apart=apart):
+            suspect.client.follow(test + apart, key.id)
+            suspect.telling = telling_probes(key.arrays, suspect.may_see_private, check)
             yield
         if ledger is None:
             path.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from certmark.errors import InputError
 from certmark.models.classifier import Classifier
 from certmark.watermark.adapting import MOST_CONTROLS
 from certmark.watermark.key import Key
+from certmark.watermark.learnt import Learnt
 from certmark.watermark.looks import private_sizes, take_looks
 from certmark.watermark.parts import Parts, has_learnt, has_patterns, has_probes
 from certmark.watermark.patterns import Patterns
@@ -52,7 +53,6 @@ class Unlearning(Scheme):
             if not kinds:
                 raise InputError("the key has no reserve")
         plans, left, shortest = list[Plan](), plan.probes, []
-        controls = MOST_CONTROLS * (kinds[0] != "private")  # which the private test has of its own
         for kind in kinds:
             own = replace(plan, kind=kind)
             sizes = (
@@ -60,6 +60,7 @@ class Unlearning(Scheme):
                 if kind == "private"
                 else self._test(arrays, own).sizes
             )
+            controls = MOST_CONTROLS * (kind != "private")  # that test's are among its probes
             spare = _SPARE_QUERIES if plans else controls
             shortest.append(sizes[0] + spare)
             if size := max(
@@ -107,9 +108,8 @@ def kinds_of(arrays: Arrays, private: bool = True) -> list[Kind]:
 def usual_coins(arrays: Arrays, kind: Kind) -> int:
     if kind == "private":
         return sum(Parts.of(arrays).coins[:2])
-    if kind == "memorised":
-        return int(arrays["patterns_counts"][1])
-    return int(arrays["learnt_codes"].shape[1] * arrays["learnt_projection"].shape[1])
+    held = Patterns.of(arrays) if kind == "memorised" else Learnt.of(arrays)
+    return held.coins if held else 0
 
 
 def reserved_coins(arrays: Arrays, kind: Kind) -> int:
