@@ -262,7 +262,7 @@ def test_what_a_judge_could_not_use_is_refused_early(court, honest, owner, data,
     with pytest.raises(InputError, match="not from an authority"):
         claim.stamp(unstamped, reply, authority=court.authority.root)
     assert Claim.read(unstamped).timestamp is None
-    with pytest.raises(InputError, match="give --coins 77"):
+    with pytest.raises(InputError, match="give --coins 78"):
         commit(court, owner.module, data, "crowd", beacon="quicknet", recipients=99_999, coins=64)
     suspect = Counting(owner.module)
     with pytest.raises(InputError, match="too small"):

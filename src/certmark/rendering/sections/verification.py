@@ -70,7 +70,7 @@ def verdict_on(name: str, result: Verification) -> Verdict:
         )
     headline = f"{name} carries the watermark{_whose(result)}."
     among = f", with any of the {result.slots:,} sets of coins tested," * (result.slots > 1)
-    sources = listed([SOURCES[each] for each in _matching(result)])
+    sources = " and ".join(SOURCES[each] for each in _matching(result))
     text = (
         f"The secret coin tosses that made the mark show in {sources}. "
         "The chance that a model "
