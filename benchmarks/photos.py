@@ -76,13 +76,13 @@ def against_attacks(given, model, key):
             print(f"{row.name:<25}{row.accuracy or 0:<8.1%}{row.seconds:<6.0f}", row.note or shown)
 
 
-def against_innocents(given, key, before):
-    """The unmarked model, three siblings on the same photos, and the copy of another key. New
-    coins need no embedding: a secret is all that changes."""
+def against_innocents(given, key):
+    """The unmarked model and four siblings that are tuned on the same photos. New coins need no
+    embedding: a secret is all that changes."""
     original, arrays = opened(given, given.weights), open_key(key).arrays
     images = certmark.load_data(given.data, "train")
-    labels, innocents = torch.from_numpy(images.labels), [original, mark(given, 1, before)[0]]
-    for seed, rate in enumerate((1e-5, 1e-4, 3e-4)):
+    labels, innocents = torch.from_numpy(images.labels), [original]
+    for seed, rate in enumerate((1e-5, 3e-5, 1e-4, 3e-4)):
         thief = Thief(
             original, images, images, None, images, "", 1, seed, "cpu", given.folder, images
         )
@@ -124,7 +124,7 @@ def main():
     (model, key), *_ = (mark(given, seed, before) for seed in range(given.repeats))
     against_attacks(given, model, key)
     if given.innocents:
-        against_innocents(given, key, before)
+        against_innocents(given, key)
 
 
 if __name__ == "__main__":

@@ -28,15 +28,6 @@ def shown(name, model, key, **options):
     return found.recipients
 
 
-def marked_as_advised(*given, **options):
-    for tilt in 1, 0.75, 0.5:
-        try:
-            return certmark.mark(*given, tilt=tilt, **options)
-        except certmark.RunError as refusal:
-            print(refusal, flush=True)
-    return certmark.mark(*given, tilt=0.25, **options)
-
-
 def averaged(first, second):
     model, other = certmark.load_model(first), certmark.load_model(second).module.state_dict()
     module, state = copy.deepcopy(model.module), model.module.state_dict()
@@ -58,12 +49,12 @@ def main():
     copies = {f"holder {n}": given.folder / f"holder-{n}.safetensors" for n in numbers}
     for seed, (name, path) in enumerate(copies.items()):
         if not path.exists():
-            made = marked_as_advised(owner, data, key=key, out=path, recipient=name, seed=0)
+            made = certmark.mark(owner, data, key=key, out=path, recipient=name, seed=0)
             print(name, made.accuracy_before, made.accuracy_after, flush=True)
         if not (tuned := path.with_suffix(".tuned.safetensors")).exists():
             third = data["train"].subset(slice(seed % 3, None, 3))
             with tempfile.TemporaryDirectory() as scratch:
-                means = third, third, None, test, "lenet", 0, seed, "auto", Path(scratch)
+                means = third, third, None, test, "lenet", 0, seed, "auto", Path(scratch), third
                 surrogate = ATTACKS["fine-tune"].run(Thief(certmark.load_model(path), *means))
             save_model(surrogate.model, tuned)
 

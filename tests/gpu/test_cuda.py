@@ -157,7 +157,7 @@ def test_the_published_game_is_played(owner, cuda):
 def test_a_thief_trains(owner, cuda, name, tmp_path):
     images = certmark.load_data(task(128, seed=2))
     model = settled(as_classifier(owner.module, "cuda"), images.batch())
-    thief = Thief(model, images, images, None, images, "mlp", 1, 0, "cuda", tmp_path)
+    thief = Thief(model, images, images, None, images, "mlp", 1, 0, "cuda", tmp_path, images)
     served = ATTACKS[name].run(thief).served()
     assert served.runtime.device == cuda and len(set(served.query(images.batch()).labels)) > 1
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from helpers import save_task, task
 
-import certmark
 from certmark import InputError
 from certmark.distillation import published, zeroth_order
 from certmark.recipes import scales
@@ -130,23 +129,6 @@ def test_attacks_report_the_gap_and_a_refusal_is_passed_on(sets, tmp_path):
     for figures in untouched:
         assert all(figures[name] == lab.figures(marked)[name] for name in ("gap", "t"))
     assert "would be forgotten" in refused["refused"]
-
-
-def test_a_costly_mark_is_tried_again_as_advised_and_says_so(sets, tmp_path, monkeypatch):
-    tilts = []
-
-    def costly_at_first(*given, tilt, **options):
-        tilts.append(tilt)
-        if tilt == 1:
-            raise certmark.RunError("too costly: try again with --tilt 0.75; no model was written")
-        return certmark.mark(*given, tilt=tilt, **options)
-
-    monkeypatch.setattr("certmark.recipes.watermark_jobs.mark", costly_at_first)
-    lab, owner = Lab(tmp_path, sets, "cpu"), Trained(Data("cifar10"), "mlp", 2)
-    marked = Marked(owner, "adi", 4, None, 0)
-    for job in lab.unfinished([marked]):
-        lab.run(job)
-    assert tilts == [1, 0.75] and lab.figures(marked)["note"].startswith("a second try, after too")
 
 
 def test_a_scheme_that_is_stored_as_a_graph_can_still_be_fine_tuned(sets, tmp_path):

@@ -314,7 +314,7 @@ def looping_graph():
 def test_a_crafted_key_is_refused(name, value, tilted, original):
     key = open_key(tilted.key)
     with pytest.raises(InputError, match="cannot be used"):
-        certmark.verify(original, replace(key, arrays={**key.arrays, name: value}), queries=1000)
+        certmark.verify(original, replace(key, arrays={**key.arrays, name: value}), queries=1200)
 
 
 def test_one_coin_is_never_counted_for_many_weights():

@@ -96,6 +96,11 @@ def prepare(
             f"too little data: mark checks its result on at least {_FEWEST_HELD_OUT} held-out "
             f"images, and {reported_on} has {len(report)}" + "; --steps 0 needs none" * default
         )
+    if default and (distinct := len(set(division.train.digests))) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"too little data: marking needs {_FEWEST_HELD_OUT} different training images, and "
+            f"{division.train.name} leaves {distinct}; --steps 0 needs none"
+        )
     if settings.val_data is not None:
         given = model.open_data(settings.val_data).fitted_to(report)
         tune, tuned_on = given.load(None, ("val", "all", "test")), "--val-data"
