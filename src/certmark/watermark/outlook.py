@@ -11,7 +11,8 @@ def outlook(arrays: Arrays, public_images: bool) -> str:
     broad = private and Parts.of(arrays).broad is not None
     shows = {
         IN_THE_FILE: has_weight_coins(arrays),
-        "in the answers of a copy that was tuned, pruned or given other classes": patterns,
+        "in the answers of a copy that was tuned or given other classes, though a thief who turns "
+        "away or unlearns odd images can hide it there": patterns,
         "in the scores of a copy that keeps its last layer": learnt and not patterns,
         "in the scores of a model that was trained on its scores"
         + ", if verify is given --images of the task" * (not public_images): learnt,
