@@ -28,7 +28,8 @@ from certmark.watermark.verify import open_suspect
 _MOST_IMAGES, _MOST_PIXELS = 2000, 2**24  # 111 photos, so that a copy takes seconds
 _STRENGTHS = 1, 0.5, 0.25
 
-_SHARES = 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0
+_SHARES = 0.9, 0.8, 0.7, 0.6, 0.45, 0.3
+_FAINTEST = *_STRENGTHS, 0.1
 LEARNT_PROBES, _FAINT_LOG10_P = 500, -6
 
 
@@ -78,7 +79,7 @@ class TrainedCopy:
         return arrays
 
     def outlook(self, key: Key) -> str | None:
-        return outlook(key.arrays, self._job.public is not None) if self._is_default else None
+        return outlook(key.arrays) if self._is_default else None
 
     def embed(self, key: Key) -> Classifier:
         return self._method.embed(self._job, key)
@@ -87,9 +88,14 @@ class TrainedCopy:
         job, held_out = self._job, self._held_out
         whole, share, (cost, answers) = marked, 1.0, self._cost(marked)
         if self._is_default and cost > job.max_loss:
-            start = with_coins(job.model, key)
-            for share in _SHARES:
-                cost, answers = self._cost(marked := part_way(start, whole, share))
+            for share, strength in (*((e, 0.0) for e in _SHARES), *((0.0, e) for e in _FAINTEST)):
+                # In the end only the coins in the weights are left.
+                marked = (
+                    part_way(job.model, whole, share)
+                    if share
+                    else with_coins(job.model, key, strength)
+                )
+                cost, answers = self._cost(marked)
                 if cost <= job.max_loss:
                     break
         traces = self._examine(marked, key)

@@ -6,7 +6,7 @@ from certmark.watermark.parts import Parts, has_learnt, has_patterns, has_probes
 IN_THE_FILE = "in a copy's file, even one that was tuned, pruned, quantised or given other classes"
 
 
-def outlook(arrays: Arrays, public_images: bool) -> str:
+def outlook(arrays: Arrays) -> str:
     private, patterns, learnt = has_probes(arrays), has_patterns(arrays), has_learnt(arrays)
     broad = private and Parts.of(arrays).broad is not None
     shows = {
@@ -14,15 +14,13 @@ def outlook(arrays: Arrays, public_images: bool) -> str:
         "in the answers of a copy that was tuned or given other classes, though a thief who turns "
         "away or unlearns odd images can hide it there": patterns,
         "in the scores of a copy that keeps its last layer": learnt and not patterns,
-        "in the scores of a model that was trained on its scores"
-        + ", if verify is given --images of the task" * (not public_images): learnt,
         "to private probes, which a URL is sent only with --send-private, in a copy that was tuned "
         "or pruned" + ", or a model that was trained on its labels" * broad: private,
     }
     fails = {
         "in the answers of a copy with a new last layer": not patterns,
-        "in a model that was trained on its scores": not (learnt or broad),
-        "in a model that was trained on its labels alone": not broad,
+        "in a model that was distilled from it": not (learnt or broad),
+        "more than faintly in a model that was distilled from it": learnt and not broad,
     }
     will, will_not = ("; ".join(filter(each.get, each)) for each in (shows, fails))
     return f"the mark will show {will}" + f". It is not expected to show {will_not}" * bool(
