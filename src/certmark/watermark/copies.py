@@ -1,6 +1,7 @@
 """Making a marked copy, with training or without, and measuring what it cost."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,13 +89,7 @@ class TrainedCopy:
         job, held_out = self._job, self._held_out
         whole, share, (cost, answers) = marked, 1.0, self._cost(marked)
         if self._is_default and cost > job.max_loss:
-            for share, strength in (*((e, 0.0) for e in _SHARES), *((0.0, e) for e in _FAINTEST)):
-                # In the end only the coins in the weights are left.
-                marked = (
-                    part_way(job.model, whole, share)
-                    if share
-                    else with_coins(job.model, key, strength)
-                )
+            for share, marked in self._fainter(whole, key):  # noqa: B007
                 cost, answers = self._cost(marked)
                 if cost <= job.max_loss:
                     break
@@ -137,6 +132,13 @@ class TrainedCopy:
         if held_out.from_training:
             notes.append("the data has no test split, so these images may have been trained on")
         return Checked(marked, kind, found, failure, figures, tuple(notes))
+
+    def _fainter(self, marked: Classifier, key: Key) -> Iterator[tuple[float, Classifier]]:
+        """Each with its share of the mark. In the end only the coins in the weights are left."""
+        for share in _SHARES:
+            yield share, part_way(self._job.model, marked, share)
+        for strength in _FAINTEST:
+            yield 0, with_coins(self._job.model, key, strength)
 
     def _cost(self, model: Classifier) -> tuple[float, Indices]:
         """The accuracy lost on the reported images, or without labels that which is expected."""

@@ -63,11 +63,13 @@ class Costs:
 
 def largest(fits: Callable[[float], bool], most: float) -> float:
     """By bisection, from 0."""
+    if fits(most):
+        return most
     low, high = 0.0, most
-    for _ in range(0 if fits(most) else _HALVINGS):
+    for _ in range(_HALVINGS):
         middle = (low + high) / 2
         low, high = (middle, high) if fits(middle) else (low, middle)
-    return most if high == most and fits(most) else low
+    return low
 
 
 def part_way(start: Classifier, end: Classifier, share: float) -> Classifier:

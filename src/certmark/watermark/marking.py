@@ -44,9 +44,9 @@ def pattern_counts(job: Job) -> tuple[int, int]:
     usual = patterns.SMALL_COINS if is_small(job.images.shape) else patterns.USUAL_COINS
     coins = checked_coins(job.settings.coins) or usual
     reserve = checked_reserve(job.settings.reserve, coins)
-    return coins, patterns.USUAL_RESERVE * bears_a_reserve(
-        job.images
-    ) if reserve is None else reserve
+    if reserve is None:
+        reserve = patterns.USUAL_RESERVE * bears_a_reserve(job.images)
+    return coins, reserve
 
 
 def choose_coins(job: Job) -> Arrays:

@@ -61,8 +61,8 @@ class PatternTest:
     def probes(self, start: int, end: int) -> Levels:
         seed = derive_seed(self.patterns.cycles.tobytes(), self.plan.check, self.plan.reserve)
         jitter = np.random.default_rng(seed).uniform(-1, 1, (len(self._asked), 3))
-        # Half of the range that was trained on, which leaves the rest for a thief's own changes.
         contrasts = np.repeat(_CONTRASTS, len(jitter) // VIEWS)[start:end]
+        # Half of the range that was trained on, which leaves the rest for a thief's own changes.
         return to_levels(
             self.patterns.draw(self._asked[start:end], jitter[start:end] / 2, contrasts)
         )
