@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from certmark.data.loading import load_data as load_data
     from certmark.demonstration import demo as demo
     from certmark.distillation.distil import distil as distil
+    from certmark.exhibits.checking import check_exhibit as check_exhibit
     from certmark.models.endpoints import endpoint as endpoint
     from certmark.models.exporting import export as export
     from certmark.models.inspection import inspect as inspect
@@ -48,6 +49,7 @@ _HOMES = {
     "attack": "attacks.attack",
     "audit_privacy": "attacks.membership",
     "certify": "smoothing.certify",
+    "check_exhibit": "exhibits.checking",
     "custom_noise": "noise.custom",
     "demo": "demonstration",
     "distil": "distillation.distil",

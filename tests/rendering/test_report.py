@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -100,7 +101,7 @@ def test_saved_results_keep_opening_as_one_page_that_leads_with_the_verdict(cli,
         .startswith(verdict)
     )
     shown = Page(Path("r.html"))
-    parts = verdict, "What this does not prove", "Exhibit 1", "How to repeat it"
+    parts = verdict, "What this does not prove", "Figure 1", "How to repeat it"
     assert sorted(parts, key=shown.text.index) == list(parts) and shown.chart_text
     assert "script" not in shown.tags and all(each.startswith("data:") for each in shown.links)
 
@@ -137,6 +138,22 @@ def test_verify_writes_a_report_with_neither_secret_nor_probe(cli, owner, marked
         assert ("owner's honesty" in shown.text) == (status == 0)
         assert open_key(marked.key).secret.hex() not in shown.source and not shown.pictures("png")
         Path("r.html").unlink()
+
+
+def test_a_verdict_from_python_has_its_suspect_and_its_time(page, owner, marked):
+    before = datetime.now(UTC).replace(microsecond=0)
+    for suspect, name in (
+        (owner.module, "The suspect (Net)"),
+        (lambda images: owner.module(images), "The suspect (Python function)"),
+        (certmark.load_model(lambda images: owner.module(images), name="rival"), "rival"),
+        (certmark.load_model(owner.code, weights=marked.out), "marked.safetensors"),
+    ):
+        result = certmark.verify(suspect, marked.key, reserve=True)
+        time = datetime.fromisoformat(result.time)
+        assert result.suspect == name and before <= time <= datetime.now(UTC)
+    text = page(replace(result, time="2021-03-04T05:06:07+01:00")).text
+    assert "Finished2021-03-04 04:06 UTC" in text and f"Suspect{name}" in text
+    assert "the time, the software" not in text
 
 
 def test_attack_and_audit_privacy_write_reports(cli, owner, marked, data):

@@ -10,8 +10,10 @@ from certmark.claim.record import Claim
 from certmark.claim.signing import read_public
 from certmark.claim.thresholds import SOURCES, fewest_coins, needed_log10_p
 from certmark.errors import InputError
+from certmark.progress import log
 from certmark.settings import job
 from certmark.settings.claims import JudgeSettings
+from certmark.settings.watermark import Querying
 from certmark.watermark.evidence import count_statistics
 from certmark.watermark.key_file import open_key
 from certmark.watermark.parts import Parts
@@ -21,6 +23,7 @@ from certmark.watermark.schemes.unlearning import Unlearning, kinds_of, reserved
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.verify import (
     VerifyResult,
+    examiner_of,
     keeping_answers,
     open_suspect,
     verdict,
@@ -54,6 +57,8 @@ class JudgeResult:
     """Allowed with each of the two sources of randomness. The p-value is multiplied by both."""
     verdict: VerifyResult | None
     """None if the chain is broken: the suspect is then not queried."""
+    exhibit: Path | None = None
+    """None too if the chain is broken."""
 
 
 @job(JudgeSettings)
@@ -64,13 +69,19 @@ def judge(settings: JudgeSettings) -> JudgeResult:
     You trust the timestamp authorities whose root certificates are in `authority`, and the `judge`
     or `beacon` that you name. How the suspect is queried must not be the owner's choice.
     """
-    held, chain = checked_claim(settings)
+    examiner, (held, chain) = examiner_of(settings), checked_claim(settings)
     if chain.key is None:
+        if examiner:
+            log.warning("No exhibit is written, since the suspect is not tested.")
         return conclude(held, chain, None)
-    suspect = open_suspect(settings, held.terms.labels_only, key=chain.key)
+    suspect = open_suspect(settings, held.terms.labels_only, key=chain.key, recorded=bool(examiner))
     suspect.adapts, plans = True, judges_plans(settings, held, chain, suspect)
     with keeping_answers(suspect, chain.key, settings, "judge"):
-        return conclude(held, chain, committed_test(held, chain, suspect, settings.alpha, plans))
+        result = conclude(held, chain, committed_test(held, chain, suspect, settings.alpha, plans))
+        if examiner is None:
+            return result
+        written = examiner.write(result, chain.key, suspect, plans, claim=held)
+        return replace(result, exhibit=written)
 
 
 def checked_claim(settings: JudgeSettings) -> tuple[Claim, Chain]:
@@ -79,9 +90,7 @@ def checked_claim(settings: JudgeSettings) -> tuple[Claim, Chain]:
     return held, follow(held, open_key(settings.key, settings.passphrase), trust, signer)
 
 
-def judges_plans(
-    settings: JudgeSettings, claim: Claim, chain: Chain, suspect: Suspect
-) -> list[Plan]:
+def judges_plans(settings: Querying, claim: Claim, chain: Chain, suspect: Suspect) -> list[Plan]:
     assert chain.key is not None
     if lack := lack_of_coins(claim, chain, suspect, settings.alpha):
         raise InputError(f"no suspect could be accused: {lack}")

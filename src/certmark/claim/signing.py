@@ -1,4 +1,4 @@
-"""Owners' and judges' Ed25519 keys, in the PEM files that OpenSSL also writes."""
+"""Owners', judges' and examiners' Ed25519 keys, in the PEM files that OpenSSL also writes."""
 
 import hmac
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ def signed(owner: Ed25519PrivateKey, statement: Statement) -> Claim:
 
 
 def check_signature(claim: Claim) -> None:
-    if not _holds(claim.terms.owner, claim.signature, claim.id):
+    if not holds(claim.terms.owner, claim.signature, claim.id):
         raise Broken("the statement was changed after the owner signed it")
 
 
@@ -93,7 +93,7 @@ def nonce(settings: NonceSettings) -> Issued:
 def nonce_randomness(claim: Claim, judge: str) -> str:
     if claim.nonce is None:
         raise Broken("the claim has no nonce from the judge")
-    if not _holds(judge, claim.nonce.signature, _nonce_message(claim, claim.nonce.nonce)):
+    if not holds(judge, claim.nonce.signature, _nonce_message(claim, claim.nonce.nonce)):
         raise Broken("the judge did not sign this nonce for this statement")
     return claim.nonce.nonce
 
@@ -102,7 +102,7 @@ def _nonce_message(claim: Claim, value: str) -> bytes:
     return digest("certmark nonce", claim.id, value)
 
 
-def _holds(public: str, signature: str, message: bytes) -> bool:
+def holds(public: str, signature: str, message: bytes) -> bool:
     key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public))
     try:
         key.verify(bytes.fromhex(signature), message)

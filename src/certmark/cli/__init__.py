@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from certmark.cli import claim, evaluation, key, mark, models, smoothing, training, verify
+from certmark.cli import claim, evaluation, exhibits, key, mark, models, smoothing, training, verify
 from certmark.errors import InputError, RunError, one_line
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ for _command in (
     training.train,
     mark.mark,
     verify.verify,
+    exhibits.check_exhibit,
     key.key,
     evaluation.attack,
     training.distil,

@@ -1,6 +1,6 @@
 """`certmark claim` and its steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +9,11 @@ from typer import Typer
 import certmark
 from certmark.cli.commands import command
 from certmark.cli.passphrases import passphrase_for
-from certmark.cli.verify import describe_verdict
+from certmark.cli.verify import about_exhibit, describe_verdict
 from certmark.settings import claims
 
 if TYPE_CHECKING:
+    from certmark.claim.chain import Check
     from certmark.claim.disputes import DisputeResult
     from certmark.claim.judging import JudgeResult
     from certmark.claim.registering import Registered
@@ -44,10 +45,14 @@ def _next_step(state: "Registered") -> Iterator[str]:
         yield f"Stamped {state.stamped}. Next: the judge's `claim nonce`, then `claim complete`."
 
 
+def describe_checks(checks: "Iterable[Check]") -> Iterator[str]:
+    for check in checks:
+        yield f"  {'ok' if check.passed else 'FAILED':<7}{check.name}: {check.detail}"
+
+
 def _judgement(result: "JudgeResult") -> Iterator[str]:
     yield f"{'Upheld' if result.upheld else 'Not upheld'}: {result.reason}."
-    for check in result.checks:
-        yield f"  {'ok' if check.passed else 'FAILED':<7}{check.name}: {check.detail}"
+    yield from describe_checks(result.checks)
     if result.verdict is not None:
         yield f"Stamped {result.stamped}. p allows for {result.registrations:,} registrations."
         yield from describe_verdict(result.verdict)
@@ -81,6 +86,7 @@ for _name, _step in {
         call="claim.judge",
         report=True,
         succeeded=lambda r: r.upheld,
+        ending=about_exhibit,
         opens_model=True,
     )(_judgement),
     "dispute": command(

@@ -83,7 +83,8 @@ def command(
                     lines = [as_json(as_saved(result, provenance) if provenance else result)]
                 else:
                     notes = [f"Note: {note}." for note in getattr(result, "notes", ())]
-                    lines = [*describe(result), *notes, *([ending(result)] if ending else [])]
+                    last = ending(result) if ending else ""
+                    lines = [*describe(result), *notes, *[last] * bool(last)]
                 print(*lines, sep="\n", file=stdout, flush=True)  # before the page can fail
                 if provenance:
                     reporting.write(result, provenance)

@@ -10,11 +10,22 @@ from certmark.rendering.numbers import p_value_text, score_text
 from certmark.settings.watermark import VerifySettings
 
 if TYPE_CHECKING:
+    from certmark.claim.judging import JudgeResult
     from certmark.watermark.tracing import Evidence
     from certmark.watermark.verify import VerifyResult
 
 
-@command(VerifySettings, report=True, succeeded=lambda result: result.match, opens_model=True)
+def about_exhibit(result: "VerifyResult | JudgeResult") -> str:
+    return f"The signed exhibit is {result.exhibit}." if result.exhibit else ""
+
+
+@command(
+    VerifySettings,
+    report=True,
+    succeeded=lambda result: result.match,
+    ending=about_exhibit,
+    opens_model=True,
+)
 def verify(result: "VerifyResult") -> Iterator[str]:
     return describe_verdict(result)
 

@@ -1,6 +1,7 @@
 """Numbers in print. Each is rounded in the direction that claims less."""
 
 import math
+from datetime import UTC, datetime
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 _RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -46,6 +47,10 @@ def odds_text(log10_p: float) -> str:
         if odds >= size:
             return f"1 in {(odds / size).normalize():f} {name}"
     return f"1 in {odds:,f}"
+
+
+def time_text(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def counted(number: int, noun: str) -> str:

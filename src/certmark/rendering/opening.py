@@ -19,6 +19,7 @@ from certmark.rendering.results import (
     Attacks,
     Certification,
     Dispute,
+    ExhibitCheck,
     Judgement,
     PrivacyAudit,
     Saved,
@@ -43,6 +44,7 @@ _RECORDS: dict[str, type[Saved]] = {
     "audit-privacy": PrivacyAudit,
     "claim judge": Judgement,
     "claim dispute": Dispute,
+    "check-exhibit": ExhibitCheck,
 }
 
 

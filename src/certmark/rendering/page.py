@@ -8,6 +8,7 @@ from typing import Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from certmark.rendering.numbers import time_text
 from certmark.rendering.provenance import Provenance, printable
 from certmark.rendering.results import Saved
 
@@ -64,7 +65,7 @@ class Gallery:
     samples: Sequence[Sample]
 
 
-Exhibit = Chart | Table | Gallery
+Display = Chart | Table | Gallery
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Section:
     verdicts: list[Verdict] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
     """What the verdicts do not prove."""
-    exhibits: list[Exhibit] = field(default_factory=list)
+    displays: list[Display] = field(default_factory=list)
     details: list[Details] = field(default_factory=list)
     records: list[Mapping[str, Cell]] = field(default_factory=list)
     """The rows of the CSV export."""
@@ -104,7 +105,8 @@ class Section:
         ]
 
 
-def render(title: str, sections: Sequence[Section]) -> str:
+def render(title: str, sections: Sequence[Section], cover: Facts | None = None) -> bytes:
+    """The page inside an exhibit has a `cover`, and says how to check it."""
     environment = Environment(
         loader=PackageLoader("certmark.rendering"),
         autoescape=True,
@@ -114,6 +116,9 @@ def render(title: str, sections: Sequence[Section]) -> str:
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["kind"] = lambda exhibit: type(exhibit).__name__
+    environment.filters["when"] = time_text
     template = environment.get_template("report.html")
-    page = template.render(title=printable(title), sections=sections, made=Provenance.now())
-    return _REORDERING.sub("�", page)
+    page = template.render(
+        title=printable(title), sections=sections, cover=cover, made=Provenance.now()
+    )
+    return _REORDERING.sub("�", page).encode(errors="backslashreplace")

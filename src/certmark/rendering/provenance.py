@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import AwareDatetime, BaseModel, field_validator
 
 from certmark.files import file_sha256, is_key
+from certmark.settings.values import NOT_IN_A_LINE
 from certmark.urls import HIDDEN, is_url, redacted
 
 _LIBRARIES = "certmark", "torch", "onnxruntime", "numpy", "scipy", "pillow"
@@ -23,7 +24,7 @@ _HASHED_OPTIONS = {
     *("", "--weights", "--base", "--classes", "--innocent", "--substitute", "--hardened"),
     *("--claim", "--scheme", "--data", "--images", "--outside", "--decoys"),
     *("--authority", "--judge", "--beacon", "--owner"),
-    *("--first", "--second"),
+    *("--first", "--second", "--signer", "--suspect"),
 }
 # For text in a file that certmark may not have written. A query that is hidden already keeps the
 # quote that closes its word of a command.
@@ -61,11 +62,22 @@ class Provenance(BaseModel):
             files=_hashes(inputs),
         )
 
+    @staticmethod
+    def of_files(paths: Iterable[Path]) -> "Provenance":
+        """With no command, and the files' names without their folders."""
+        files = {Path(name).name: each for name, each in _hashes(map(str, paths)).items()}
+        return Provenance.now().model_copy(update={"command": "", "files": files})
+
 
 def printable(text: str) -> str:
     """Without the parts of a URL that hold credentials, or the bytes of a name that are no text."""
     text = _URL.sub(lambda url: url[1] + url[2] + (f"?{HIDDEN}" if url[3] else ""), text)
     return text.encode(errors="backslashreplace").decode()
+
+
+def as_line(text: str) -> str:
+    """Another party's text, which must not pass for lines of our own in a terminal."""
+    return NOT_IN_A_LINE.sub("�", printable(text))
 
 
 def all_printable(value: object) -> object:

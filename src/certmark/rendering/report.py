@@ -15,6 +15,7 @@ from certmark.rendering.results import (
     Attacks,
     Certification,
     Dispute,
+    ExhibitCheck,
     Judgement,
     PrivacyAudit,
     Saved,
@@ -23,6 +24,7 @@ from certmark.rendering.results import (
 from certmark.rendering.sections.attacks import attacks_section
 from certmark.rendering.sections.certificates import certificates_section
 from certmark.rendering.sections.claims import claims_section, disputes_section
+from certmark.rendering.sections.exhibits import EXAMINERS_WORD, cover, exhibit_checks_section
 from certmark.rendering.sections.privacy import privacy_section
 from certmark.rendering.sections.verification import verification_section
 from certmark.rendering.spreadsheet import as_csv
@@ -75,6 +77,7 @@ def write_report(settings: ReportSettings, stamp: bytes = b"") -> ReportResult:
     if data is not None and not of(Certification):
         raise InputError("--data gives the sample images of certificates, and there are none")
     sections = [
+        exhibit_checks_section(of(ExhibitCheck)),
         disputes_section(of(Dispute)),
         claims_section(of(Judgement)),
         verification_section(of(Verification)),
@@ -83,9 +86,7 @@ def write_report(settings: ReportSettings, stamp: bytes = b"") -> ReportResult:
         privacy_section(of(PrivacyAudit)),
     ]
     sections = [each for each in sections if each.verdicts]
-    write_atomically(
-        page, render(settings.title, sections).encode(errors="backslashreplace") + stamp
-    )
+    write_atomically(page, render(settings.title, sections) + stamp)
     if table is not None:
         write_atomically(table, as_csv([row for each in sections for row in each.records]))
     headlines = (verdict.headline for each in sections for verdict in each.verdicts)
@@ -93,6 +94,19 @@ def write_report(settings: ReportSettings, stamp: bytes = b"") -> ReportResult:
 
 
 _report = job(ReportSettings)(write_report)
+
+
+def exhibit_page(saved: object, case: str, owner: str, examiner: str, signer: str) -> bytes:
+    """Of a saved result of `verify` or `claim judge`."""
+    (result,) = open_results(saved)
+    if isinstance(result, Judgement):
+        section, found = claims_section([result]), result.verdict
+    else:
+        assert isinstance(result, Verification)
+        section, found = verification_section([result]), result
+    section.limits.append(EXAMINERS_WORD)
+    facts = cover(case, owner, examiner, found and found.suspect, result.time, signer)
+    return render("Watermark examination", [section], facts)
 
 
 def _flatten(results: Sequence[object], name: str | None) -> Iterator[tuple[str | None, object]]:

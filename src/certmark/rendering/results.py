@@ -8,7 +8,7 @@ shared with their jobs: a new field there needs a default.
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from certmark.attacks import results as trials
 from certmark.attacks.membership import Audit
@@ -31,6 +31,8 @@ class Saved(BaseModel):
     sources: dict[str, str] = {}
     """The SHA-256 of each file that it was read from."""
     provenance: Provenance | None = None
+    time: AwareDatetime | None = None
+    """When it finished, if the result itself says."""
     notes: tuple[str, ...] = ()
 
 
@@ -110,7 +112,8 @@ class Judgement(Saved):
         sound = all(check.passed for check in self.checks)
         if self.upheld != (sound and self.verdict is not None and self.verdict.match):
             raise ValueError("its outcome does not follow from its checks and its test")
-        self.notes = self.verdict.notes if self.verdict else ()
+        if self.verdict:
+            self.notes, self.time = self.verdict.notes, self.verdict.time
         return self
 
 
@@ -126,6 +129,30 @@ class Dispute(Saved):
         if self.favours != winners.get((self.first.upheld, self.second.upheld)):
             raise ValueError("its outcome does not follow from its two tests")
         self.notes = tuple(dict.fromkeys(self.first.notes + self.second.notes))
+        return self
+
+
+class ExhibitCheck(Saved):
+    outcome: Literal["confirmed", "incomplete", "failed"]
+    reason: str
+    checks: tuple[Check, ...] = Field(min_length=1)
+    missing: tuple[str, ...]
+    signer: str
+    sha256: str
+    case: str | None
+    owner: str | None
+    examiner: str | None
+    suspect: str | None
+    tested: AwareDatetime | None
+    claim_id: str | None
+    verdict: Verification | None
+
+    @model_validator(mode="after")
+    def _confirms_only_what_passed(self) -> Self:
+        whole = all(check.passed for check in self.checks) and not self.missing
+        if not (self.outcome == "confirmed") == whole == (self.verdict is not None):
+            raise ValueError("its outcome does not follow from its checks")
+        self.notes += self.verdict.notes if self.verdict else ()
         return self
 
 

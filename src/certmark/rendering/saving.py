@@ -23,6 +23,7 @@ JOBS = {
     "AuditPrivacyResult": "audit-privacy",
     "JudgeResult": "claim judge",
     "DisputeResult": "claim dispute",
+    "CheckExhibitResult": "check-exhibit",
 }
 _NOT_PRINTED = {"model", "certificates", "counterexamples"}
 

@@ -1,4 +1,4 @@
-"""The settings of `claim`'s steps."""
+"""The settings of `claim`'s steps, and of `check-exhibit`."""
 
 from dataclasses import KW_ONLY
 from pathlib import Path
@@ -6,12 +6,23 @@ from typing import TYPE_CHECKING, Annotated
 
 from certmark.files import PathLike
 from certmark.settings import Option, Output, Settings
-from certmark.settings.common import Alpha, KeyPath, Overwrite, Passphrase, Speed
+from certmark.settings.common import Alpha, KeyPath, Overwrite, OwnScheme, Passphrase, Speed
 from certmark.settings.values import at_least, between
-from certmark.settings.watermark import USUAL_ALPHA, AnyKey, Encrypt, LabelsOnly, NewKey, Querying
+from certmark.settings.watermark import (
+    USUAL_ALPHA,
+    AnyKey,
+    Encrypt,
+    Exhibiting,
+    LabelsOnly,
+    NewKey,
+    Querying,
+)
 
 if TYPE_CHECKING:
     from certmark.claim.disputes import Party
+    from certmark.data.loading import DataLike
+    from certmark.models.loading import ModelLike
+    from certmark.watermark.key import Key
 
 _ClaimFile = Annotated[PathLike, Option("CLAIM", "The claim file.", argument=True)]
 _Identity = Annotated[PathLike, Option("FILE", "Your signing key, from `claim identity`.")]
@@ -29,7 +40,7 @@ _Side = Annotated[
 
 
 class IdentitySettings(Settings):
-    """Make a signing key, for an owner or a judge."""
+    """Make a signing key, for an owner, a judge or an examiner."""
 
     out: Annotated[PathLike, Option("FILE", "The signing key to write.", argument=True)]
 
@@ -113,7 +124,7 @@ class Trusting(_Randomness):
     ] = None
 
 
-class JudgeSettings(Trusting, Querying):
+class JudgeSettings(Trusting, Querying, Exhibiting):
     """Judge: check a claim, and test a suspect against it. Exit status 1: not upheld."""
 
     claim: Annotated[PathLike, Option("FILE", "The owner's claim.")]
@@ -129,3 +140,34 @@ class DisputeSettings(Trusting, Speed):
     second: _Side
     _: KW_ONLY
     alpha: Alpha = USUAL_ALPHA
+
+
+class CheckExhibitSettings(_Randomness):
+    """Check a signed exhibit, and recompute its verdict offline. Exit status 1: not confirmed."""
+
+    exhibit: Annotated[
+        PathLike, Option("EXHIBIT", "The file from `verify --exhibit`.", argument=True)
+    ]
+    _: KW_ONLY
+    signer: Annotated[
+        PathLike, Option("FILE", "The examiner's public key, which you got from the examiner.")
+    ]
+    key: Annotated[
+        "PathLike | Key | None",
+        Option("FILE", "The watermark's key. Without it, only changes are looked for."),
+    ] = None
+    suspect: Annotated[
+        "ModelLike | None", Option("MODEL", "The suspect's file, if the test read its weights.")
+    ] = None
+    weights: Annotated[
+        PathLike | None, Option("FILE", "Its weights, if --suspect names a module's code.")
+    ] = None
+    images: Annotated["DataLike | None", Option("DATA", "The test's --images, if it had any.")] = (
+        None
+    )
+    scheme: OwnScheme = None
+    passphrase: Passphrase = None
+    authority: Annotated[
+        PathLike | None,
+        Option("FILE", "For an exhibit of `claim judge`: the root certificates that you trust."),
+    ] = None

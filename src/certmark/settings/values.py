@@ -1,11 +1,16 @@
 """The bounds of options, and the reading of those that are typed as lists."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from certmark.errors import InputError, require_at_least, require_error_rate
 from certmark.settings import Check
+
+NOT_IN_A_LINE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""What steers a terminal, starts a new line, turns the text around, or is no character."""
+_LONGEST_LINE = 200
 
 
 def at_least(least: float) -> Check:
@@ -33,6 +38,11 @@ def one_of(*choices: str) -> Check:
             raise InputError(f"{flag} is {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}")
 
     return check
+
+
+def line(flag: str, value: str) -> None:
+    if not (value.strip() and len(value) <= _LONGEST_LINE) or NOT_IN_A_LINE.search(value):
+        raise InputError(f"{flag} takes one line of text, of up to {_LONGEST_LINE} characters")
 
 
 def error_rate(_: str, value: float) -> None:

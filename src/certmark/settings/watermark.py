@@ -21,7 +21,7 @@ from certmark.settings.common import (
     Speed,
     Split,
 )
-from certmark.settings.values import at_least, between
+from certmark.settings.values import at_least, between, line
 
 if TYPE_CHECKING:
     from certmark.data.loading import DataLike
@@ -145,6 +145,35 @@ class Querying(Speed, Long):
     passphrase: Passphrase = None
 
 
+class Exhibiting(Settings):
+    """What makes a test leave an exhibit."""
+
+    _: KW_ONLY
+    exhibit: Annotated[
+        PathLike | None,
+        Option(
+            "FILE.zip",
+            "Also write the verdict, the answers and the report as one signed file. It needs the "
+            "next four options.",
+            writes=Output((".zip",)),
+        ),
+    ] = None
+    identity: Annotated[
+        PathLike | None, Option("FILE", "The examiner's signing key, from `claim identity`.")
+    ] = None
+    examiner: Annotated[str | None, Option("NAME", "Who runs the test and signs.", line)] = None
+    owner_name: Annotated[str | None, Option("NAME", "Who owns the marked model.", line)] = None
+    case: Annotated[str | None, Option("TEXT", "The matter's name or number.", line)] = None
+    overwrite: Overwrite = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        together = "exhibit", "identity", "examiner", "owner_name", "case"
+        lacking = [f"--{e.replace('_', '-')}" for e in together if getattr(self, e) is None]
+        if 0 < len(lacking) < len(together):
+            raise InputError(f"an exhibit also needs {', '.join(lacking)}")
+
+
 def _classes(flag: str, text: str) -> list[int | None]:
     try:
         return [None if each.strip() == "-" else int(each) for each in text.strip("[] ").split(",")]
@@ -152,7 +181,7 @@ def _classes(flag: str, text: str) -> list[int | None]:
         raise InputError(f"{flag} takes class numbers, or - for none, not {text!r}") from None
 
 
-class VerifySettings(Querying):
+class VerifySettings(Querying, Exhibiting):
     """Test a suspect for a key's mark, and trace whose copy it is. Exit status 1: no evidence."""
 
     key: AnyKey

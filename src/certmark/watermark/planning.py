@@ -22,15 +22,14 @@ _TELLING = 96
 
 def plan_of(settings: Querying, key: Key, suspect: Suspect, test: str) -> Plan:
     """The `suspect` is given any decoys, and the plan what is left of the budget."""
-    images, queries = None, settings.queries
+    images = None
     if settings.images is not None:
         images = _fresh(settings.images, key.arrays, suspect)
     if settings.decoys is not None:
         suspect.require_private()
         per_probe = suspect.decoys_per_probe = settings.decoys_per_probe
         suspect.decoys = _decoys(settings.decoys, key, per_probe, test)
-        queries = queries and max(queries // (1 + per_probe), queries - len(suspect.decoys))
-    return Plan(probes=queries, images=images, check=settings.check)
+    return Plan(probes=suspect.room, images=images, check=settings.check)
 
 
 def telling_probes(arrays: Arrays, private: bool = True, check: int = 1) -> list[Levels]:

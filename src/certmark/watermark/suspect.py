@@ -21,6 +21,7 @@ from certmark.watermark import adapting
 from certmark.watermark.alignment import ClassMap, translate
 from certmark.watermark.key import Arrays
 from certmark.watermark.parts import shows_in_answers
+from certmark.watermark.reruns import Reruns
 
 Levels = NDArray[np.uint8]
 
@@ -58,8 +59,6 @@ class Suspect:
     telling: Sequence[Levels] = ()
     """Probes by which a ledger's old answers are checked, before they are used."""
     decoys_sent: int = 0
-    refused: int = 0
-    """Probes that it would not answer."""
     reads_weights: bool = False
     adapts: bool = False
     """Whether to find out from the controls how it takes its images."""
@@ -69,6 +68,7 @@ class Suspect:
     server_crop: float | None = None
     untried: bool = False
     """Whether the budget had no room for adapting."""
+    reruns: Reruns = field(default_factory=Reruns)
     _answers: list[Answers] = field(default_factory=list)
 
     def __post_init__(self, opened: Classifier) -> None:
@@ -89,6 +89,29 @@ class Suspect:
     @property
     def model(self) -> Classifier:
         return self.client.model
+
+    @property
+    def name(self) -> str:
+        """What a result calls it: as it was given, but without folders or credentials."""
+        model, runtime = self.model, self.model.runtime
+        if runtime.address or model.files:
+            return runtime.address or model.files[-1].name
+        if (typed := model.arguments[0]) != "MODEL":
+            return typed if typed.startswith(("timm:", "hf:")) else Path(typed).name
+        kind = runtime.name if runtime.module is None else type(runtime.module).__name__
+        return model.name or f"The suspect ({kind})"
+
+    @property
+    def refused(self) -> int:
+        """Probes that it would not answer."""
+        return sum(int((each.labels == REFUSED).sum()) for each in self._answers)
+
+    @property
+    def room(self) -> int | None:
+        """The probes that the budget has room for, beside their decoys."""
+        if self.queries is None or self.decoys is None:
+            return self.queries
+        return max(self.queries // (1 + self.decoys_per_probe), self.queries - len(self.decoys))
 
     @property
     def names(self) -> list[str]:
@@ -113,7 +136,6 @@ class Suspect:
         self._check_ledger()
         answers = self.client.answers(self.fitted(mixed[order]))
         self._answers.append(answers[order.argsort()[: len(pixels)]])
-        self.refused += int((self._answers[-1].labels == REFUSED).sum())
         if all((each.labels == REFUSED).all() for each in self._answers):
             raise RunError(f"the suspect refused all {self.refused:,} probes, or answered with NaN")
         return self.latest(len(pixels))
@@ -170,7 +192,6 @@ class Suspect:
             client.unchecked = unchecked  # only now can the telling probes be found in a ledger
             self._check_ledger()
             self._answers[-1] = client.answers(self.fitted(controls))
-            self.refused = int((Answers.join(self._answers).labels == REFUSED).sum())
         client.reused = reused  # the search meets its own images again, which is no news
 
     def _check_ledger(self) -> None:

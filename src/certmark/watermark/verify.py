@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from certmark.errors import CertmarkError, InputError
 from certmark.files import cache_folder, check_output, locked
 from certmark.models.classifier import Classifier
 from certmark.models.conventions import Convention, as_flags, convention_of
-from certmark.models.loading import as_classifier
+from certmark.models.loading import ModelLike, as_classifier
 from certmark.models.runtimes.bare_weights import BareWeights
 from certmark.randomness import digest
 from certmark.settings import files_named, job
@@ -32,6 +34,11 @@ from certmark.watermark.tracing import (
     trace_looks,
     trace_weights,
 )
+from certmark.watermark.transcript import Recorded
+
+if TYPE_CHECKING:
+    from certmark.exhibits.writing import Examiner
+    from certmark.settings.claims import JudgeSettings
 
 _SEEDED_NOTE = "this key's secret came from --seed, so anyone who uses that seed can have its coins"
 UNPROVED_NOTE = "this scheme has no proved error rate: innocent models can score highly too"
@@ -84,6 +91,9 @@ class VerifyResult:
     suspect: str | None
     suspect_sha256: str | None
     notes: tuple[str, ...]
+    time: str | None = field(default=None, compare=False)
+    """When the test ended, in UTC."""
+    exhibit: Path | None = None
 
 
 @job(VerifySettings)
@@ -97,15 +107,36 @@ def verify(settings: VerifySettings) -> VerifyResult:
     the usual kinds are tried on those.
 
     A suspect whose weights can be seen is tested by those too, even if it cannot be run.
+
+    With `exhibit`, the verdict, the answers and the report are written as one file, signed with
+    `identity`, which `check_exhibit` checks.
     """
+    examiner = examiner_of(settings)
     key = open_key(settings.key, settings.passphrase)
     method = scheme_of_key(key.scheme, settings.scheme)
     suspect = open_suspect(
-        settings, settings.labels_only, settings.mapping, key=key, queries_only=settings.asks_only
+        settings,
+        settings.labels_only,
+        settings.mapping,
+        key=key,
+        queries_only=settings.asks_only,
+        recorded=bool(examiner),
     )
     suspect.adapts, plans = True, plans_of(settings, method, key, suspect)
     with keeping_answers(suspect, key, settings, _test_name(settings)):
-        return verdict(method, key, suspect, plans, key.slots, settings.alpha)
+        result = verdict(method, key, suspect, plans, key.slots, settings.alpha)
+        if examiner is None:
+            return result
+        written = examiner.write(result, key, suspect, plans, white_box=method.white_box)
+        return replace(result, exhibit=written)
+
+
+def examiner_of(settings: "VerifySettings | JudgeSettings") -> "Examiner | None":
+    if settings.exhibit is None:
+        return None
+    from certmark.exhibits.writing import Examiner  # it imports this file
+
+    return Examiner.of(settings)
 
 
 def _test_name(settings: VerifySettings) -> str:
@@ -127,12 +158,13 @@ def open_suspect(
     *,
     key: Key | None = None,
     queries_only: bool = False,
+    recorded: bool = False,
 ) -> Suspect:
     """Its weights will be read if it shows them, and the `key` has coins there."""
     model, reads_weights = None, False
     if key and has_weight_coins(key.arrays):
         if not (queries_only or labels_only):
-            model, reads_weights = _with_any_weights(settings)
+            model, reads_weights = with_any_weights(settings.model, settings.device)
         if not reads_weights:
             require_answers(key.arrays)
     # A thief must not escape a verdict by dressing up the scores, or by changing the image size.
@@ -140,19 +172,27 @@ def open_suspect(
     if mapping is None:  # a list of names could be ordered to suit the coins
         opened = replace(opened, spec=opened.spec.model_copy(update={"class_names": None}))
     paired = None if mapping is None else checked_mapping(mapping)
-    private, queries = settings.send_private, settings.queries
-    return Suspect(
-        opened, labels_only, paired, private, queries=queries, reads_weights=reads_weights
+    kind = partial(Recorded, secret=key.secret) if key and recorded else Suspect
+    address = opened.runtime.address
+    return kind(
+        opened,
+        labels_only,
+        paired,
+        settings.send_private,
+        queries=settings.queries,
+        reads_weights=reads_weights,
+        reruns=Reruns.of(key, address) if key and address else Reruns(),
     )
 
 
-def _with_any_weights(settings: Querying) -> tuple[Classifier, bool]:
+def with_any_weights(given: ModelLike, device: str) -> tuple[Classifier, bool]:
+    """The model, even if it cannot be run, and whether it shows its weights."""
     from certmark.models.weight_tensors import shows_weights, tensors_in_file
 
     try:
-        model = as_classifier(settings.model, settings.device)
+        model = as_classifier(given, device)
     except InputError as obstacle:
-        path = next(map(Path, files_named(settings.model)), None)
+        path = next(map(Path, files_named(given)), None)
         with suppress(InputError):
             if path and tensors_in_file(path):
                 return Classifier(BareWeights(path, obstacle), files=(path,)), True
@@ -254,9 +294,10 @@ def verdict(
         decoys=suspect.decoys_sent,
         spread=best.spread,
         key_id=key.id,
-        suspect=model.runtime.address or (model.files[-1].name if model.files else None),
+        suspect=suspect.name,
         suspect_sha256=model.runtime.sha256,
         notes=tuple(notes),
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
 
@@ -276,7 +317,7 @@ def _gather(
         done.append((Plan(kind="weights"), trace_weights(key, model, slots, tries)))
     if not plans and shows_in_answers(key.arrays):
         notes.append(f"only the weights were read: {model.runtime.obstacle}")
-    reruns, asked = Reruns(key, model.runtime.address), list[tuple[Plan, Trace]]()
+    reruns, asked = suspect.reruns, list[tuple[Plan, Trace]]()
     level, errors = alpha * reruns.share_of_next(), list[CertmarkError]()
     tests = [(each, method.looks(key.arrays, suspect, each)) for each in plans]
     for plan, looks in tests:
@@ -293,12 +334,12 @@ def _gather(
         asked.append((plan, found))
         if stops:
             break
-    charged, earlier = reruns.charge([found for _, found in asked], alpha)
+    charged = reruns.charge([found for _, found in asked], alpha)
     done += [(plan, found) for (plan, _), found in zip(asked, charged, strict=True)]
     if errors and not any(found.matches(alpha) for _, found in done):
         raise errors[0]
-    if earlier:
-        notes.append(f"p allows for this machine's earlier tests of the URL: {earlier:,}")
+    if earlier := reruns.counted:
+        notes.append(f"p allows for the earlier tests of the URL: {earlier:,}")
     return done, notes
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from certmark.attacks.results import Outcome
 from certmark.rendering.charts import chart, draw_attacks
 from certmark.rendering.numbers import counted, p_value_text, score_text, share_text
-from certmark.rendering.page import Details, Exhibit, Facts, Section, Table, Verdict
+from certmark.rendering.page import Details, Display, Facts, Section, Table, Verdict
 from certmark.rendering.results import Attacks
 from certmark.rendering.sections import distinct, listed
 
@@ -32,7 +32,7 @@ def attacks_section(results: Sequence[Attacks]) -> Section:
         rows = [(each, str(each.fate(result.accuracy))) for each in result.attacks]
         rows += [(each, "innocent") for each in result.innocent]
         section.verdicts.append(_verdict(about, result))
-        section.exhibits += _exhibits(about, result, rows)
+        section.displays += _displays(about, result, rows)
         section.details.append(Details(name, result, _facts(result), _outline(result)))
         section.records += [
             {"job": "attack", "run": name, "attack": each.name, "result": _result(each, fate)}
@@ -79,7 +79,7 @@ def _verdict(about: str, result: Attacks) -> Verdict:
     return Verdict("Survived", "good", headline, " ".join(text))
 
 
-def _exhibits(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) -> list[Exhibit]:
+def _displays(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) -> list[Display]:
     proved = any(each.log10_p is not None for each, _ in rows)
     caption = "Accuracies are rounded down."
     if proved:

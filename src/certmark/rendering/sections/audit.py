@@ -1,4 +1,4 @@
-"""The findings and exhibits of a report that are about one run of `certify`, or about a pair."""
+"""The parts of a report that are about one run of `certify`, or about a pair."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -17,7 +17,7 @@ from certmark.rendering.numbers import counted, interval_text, odds_text, radius
 from certmark.rendering.page import (
     Cell,
     Details,
-    Exhibit,
+    Display,
     Facts,
     Gallery,
     Sample,
@@ -63,9 +63,9 @@ def certificates_section(results: Sequence[Certification], data: "DataLike | Non
             leads[name] = leading_radius(_reported(run) or radii)
             section.verdicts += audit.gate_verdicts(name, run)
             section.verdicts.append(_verdict(name, run, curves[name], leads[name]))
-        section.exhibits += _comparison(group, curves, radii, norm, labelled)
-        section.exhibits += audit.paired_table(group, _settled_by_all([*group.values()], radii))
-        section.exhibits += audit.probabilities_chart(group)
+        section.displays += _comparison(group, curves, radii, norm, labelled)
+        section.displays += audit.paired_table(group, _settled_by_all([*group.values()], radii))
+        section.displays += audit.probabilities_chart(group)
 
     samples = {
         name: find_samples(run, data) for name, run in runs.items() if data is not None and run.rows
@@ -75,10 +75,10 @@ def certificates_section(results: Sequence[Certification], data: "DataLike | Non
     for name, run in runs.items():
         found = samples.get(name)
         classes = run.classifier.spec.class_names or (found and found.images.class_names) or ()
-        section.exhibits += audit.classes_table(name, run, leads[name], classes)
-        section.exhibits += audit.least_robust_table(name, run, classes)
+        section.displays += audit.classes_table(name, run, leads[name], classes)
+        section.displays += audit.least_robust_table(name, run, classes)
         if found and found.rows:
-            section.exhibits.append(_gallery(name, run, found, classes))
+            section.displays.append(_gallery(name, run, found, classes))
         elif found and found.withheld:
             run.notes += (
                 "no image is shown, since these may be training images, and a watermark's probes "
@@ -184,7 +184,7 @@ def _comparison(
     radii: Sequence[float],
     norm: float,
     labelled: bool,
-) -> list[Exhibit]:
+) -> list[Display]:
     measure, ball = "certified accuracy" if labelled else "share certified", norm_text(norm)
     caption = (
         f"The share of all images whose answer is {'right and ' * labelled}certified at each "

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from certmark.rendering.page import Cell, Details, Exhibit, Section, Table, Verdict
-from certmark.rendering.results import Dispute, Judgement
+from certmark.rendering.page import Cell, Details, Display, Section, Table, Verdict
+from certmark.rendering.results import Check, Dispute, Judgement
 from certmark.rendering.sections import distinct
 from certmark.rendering.sections.verification import (
     facts_of,
@@ -13,7 +13,7 @@ from certmark.rendering.sections.verification import (
     verdict_on,
 )
 
-_TRUST = (
+TRUST = (
     "The match does not rest on the owner's honesty, but on that of the timestamp authority, and "
     "of the judge or beacon that gave the randomness. It allows for only the stated number of "
     "registrations. Who holds the key that signed the claim must be learnt elsewhere. The owner "
@@ -27,7 +27,7 @@ def claims_section(results: Sequence[Judgement]) -> Section:
     names = distinct(each.name or _suspect(each) for each in results)
     for name, result in zip(names, results, strict=True):
         section.verdicts.append(_verdict(name, result))
-        section.exhibits += _exhibits(name, f"Claim {result.claim_id[:8]}", result)
+        section.displays += _displays(name, f"Claim {result.claim_id[:8]}", result)
         section.details.append(Details(name, result, _facts(result)))
         section.records.append({"job": "claim judge", "run": name} | _record(result))
     return section
@@ -52,7 +52,7 @@ def disputes_section(results: Sequence[Dispute]) -> Section:
             if side.verdict is not None:
                 test = verdict_on(original, side.verdict)
                 section.verdicts.append(Verdict(claim, "plain", test.headline, test.text))
-            section.exhibits += _exhibits(original, about + claim, side)
+            section.displays += _displays(original, about + claim, side)
             facts |= {f"{fact} ({party})": value for fact, value in _facts(side).items()}
             section.records.append(
                 {"job": "claim dispute", "run": name, "party": party} | _record(side)
@@ -66,7 +66,7 @@ def _suspect(result: Judgement) -> str:
 
 
 def _limits(results: Sequence[Judgement]) -> list[str]:
-    limits = [*limits_of([each.verdict for each in results if each.verdict], _TRUST)]
+    limits = [*limits_of([each.verdict for each in results if each.verdict], TRUST)]
     if not all(each.verdict for each in results):
         limits.append("A claim that fails a check says nothing about the suspect, either way.")
     return limits
@@ -95,16 +95,17 @@ def _ruling(about: str, result: Dispute) -> Verdict:
     return Verdict("Decided", "alert", f"{about}The test favours the {result.favours} party.", text)
 
 
-def _exhibits(suspect: str, claim: str, result: Judgement) -> list[Exhibit]:
-    checks = Table(
-        f"{claim}: the checks",
-        "They are made in this order, and end at the first that fails.",
-        ("Check", "Result"),
-        [
-            ((each.name, each.detail), "Passed" if each.passed else "FAILED")
-            for each in result.checks
-        ],
-    )
+def checks_table(name: str, caption: str, checks: Sequence[Check]) -> Table:
+    rows = [
+        ((each.name.capitalize(), each.detail), "Passed" if each.passed else "FAILED")
+        for each in checks
+    ]
+    return Table(f"{name}: the checks", caption, ("Check", "Result"), rows)
+
+
+def _displays(suspect: str, claim: str, result: Judgement) -> list[Display]:
+    caption = "They are made in this order, and end at the first that fails."
+    checks = checks_table(claim, caption, result.checks)
     return [checks, *(spread_charts(suspect, result.verdict) if result.verdict else ())]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from certmark.attacks.membership import Attack, Audit, Rate
 from certmark.rendering.charts import chart, draw_rates
 from certmark.rendering.numbers import interval_text, share_text
-from certmark.rendering.page import Details, Exhibit, Section, Table, Verdict
+from certmark.rendering.page import Details, Display, Section, Table, Verdict
 from certmark.rendering.results import PrivacyAudit
 from certmark.rendering.sections import distinct
 
@@ -31,7 +31,7 @@ def privacy_section(results: Sequence[PrivacyAudit]) -> Section:
         )
         attacks = [(model, attack) for model, audit in models.items() for attack in audit.attacks]
         section.verdicts += [_verdict(about, *each) for each in models.items()]
-        section.exhibits += _exhibits(about, attacks)
+        section.displays += _displays(about, attacks)
         facts = {
             "Images": f"{result.images:,} that were trained on, and as many others",
             "Queries": None if result.queries is None else f"{result.queries:,}",
@@ -73,7 +73,7 @@ def _verdict(about: str, name: str, audit: Audit) -> Verdict:
     return Verdict("No leak found", "plain", headline, text)
 
 
-def _exhibits(about: str, attacks: Sequence[tuple[str, Attack]]) -> list[Exhibit]:
+def _displays(about: str, attacks: Sequence[tuple[str, Attack]]) -> list[Display]:
     rates = [(model, attack.signal, attack.success) for model, attack in attacks]
     return [
         chart(

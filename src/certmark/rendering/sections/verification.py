@@ -11,7 +11,7 @@ from certmark.rendering.page import Cell, Chart, Details, Section, Verdict
 from certmark.rendering.results import Verification
 from certmark.rendering.sections import distinct, listed
 
-_HONESTY = (
+HONESTY = (
     "It rests on the owner's honesty. An owner who tried many secret keys against someone else's "
     "model could force a match, and this test cannot tell. Only a judge's check of a claim that "
     "was registered before marking guards against that."
@@ -20,11 +20,11 @@ _HONESTY = (
 
 def verification_section(results: Sequence[Verification]) -> Section:
     section = Section("Does the suspect carry the watermark?")
-    section.limits += limits_of(results, _HONESTY)
+    section.limits += limits_of(results, HONESTY)
     names = distinct(each.name or each.suspect or "The suspect" for each in results)
     for name, result in zip(names, results, strict=True):
         section.verdicts.append(verdict_on(name, result))
-        section.exhibits += spread_charts(name, result)
+        section.displays += spread_charts(name, result)
         section.details.append(Details(name, result, facts_of(result), _outline(result)))
         section.records.append({"job": "verify", "run": name} | record_of(result))
     return section
