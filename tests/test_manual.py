@@ -25,6 +25,7 @@ RUN_SMALL = (
     "auditing",
     "claims",
     "reports",
+    "exhibits",
     "data",
     "models",
 )
@@ -100,6 +101,9 @@ def test_a_pages_examples_run_in_order(name, named_files, marked, data, tmp_path
     monkeypatch.chdir(shutil.copytree(named_files, tmp_path / "work"))
     authority = Authority(tmp_path / "authority")
     shutil.copy(authority.root, "roots.pem")
+    if name == "exhibits":
+        shutil.copy(marked.key, "owner.key")
+        certmark.export(marked.model, out="rival.onnx")
     if name == "reports":
         shutil.copy(marked.key, "owner.key")
         certmark.attack(marked.model, marked.key, data, attacks=["none"], out="attacks.json")

@@ -19,7 +19,7 @@ import torch
 from helpers import Counting, task
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from servers import HF, Reply, Server
+from servers import Server
 
 import certmark
 from certmark import InputError, RunError
@@ -134,15 +134,15 @@ def test_broad_coins_and_an_encrypted_key():
 def test_from_the_shell_and_with_no_server_left_or_credential_kept(cli, monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter3-token")
     with Server(STOLEN) as server:
-        url = server.url(HF).replace("//", "//ann:hunter2@") + "?key=hunter2"
+        url = server.url().replace("//", "//ann:hunter2@") + "?key=hunter2"
         asking = "--send-private", "--token-env", "TOKEN", "--token-header", "x-key"
-        ran = cli("verify", url, "--key", KEY, *asking, "--protocol", "hf", *FLAGS)
+        ran = cli("verify", url, "--key", KEY, *asking, *FLAGS)
     assert ran.status == 0 and ran.out.endswith("The signed exhibit is case.zip.\n"), ran.err
     assert b"hunter" not in Path("case.zip").read_bytes()
     checked = cli(*CHECK, "--key", KEY, "--report", "r.html")
     assert checked.status == 0 and ran.out.splitlines()[0] in checked.out
     for text in checked.out, parts()[bundle.REPORT].decode(), Path("r.html").read_text("utf-8"):
-        assert all(each in text for each in (*NAMES.values(), server.url(HF), "Acme"))
+        assert all(each in text for each in (*NAMES.values(), server.url(), "Acme"))
         assert "is the examiner" in text
     Path("saved.json").write_text(cli(*CHECK, "--key", KEY, "--json").out)
     assert "is unchanged, and its verdict follows" in certmark.report("saved.json").verdicts[0]
@@ -203,12 +203,10 @@ def test_weights_alone_and_a_file_that_cannot_be_run(owner, marked):
 
 
 def test_a_suspect_that_fails_part_way_fails_there_again(marked):
-    def breaks(request):
-        return server.received > 200 and Reply("unpaid", 402)
-
-    with Server(marked.model.module, fault=breaks) as server:
-        result = recomputes(server.url(), marked.key, send_private=True, ledger="paid")
-    assert result.match and "could not be tested" in str(result.notes)
+    model = certmark.load_model(NEW / "public.onnx")
+    failing = Counting(lambda images: model.query(images.numpy()).logits, 500, ValueError)
+    result = recomputes(failing, NEW / "public.key", queries=1300)
+    assert result.match and "learnt coins could not be tested" in str(result.notes)
 
     broken = copy.deepcopy(marked.model.module)
     broken.head.bias.data.fill_(torch.nan)
@@ -237,7 +235,7 @@ def test_an_exhibit_holds_of_an_image_only_its_answer_and_one_keyed_number():
     arrays = safetensors.numpy.load(parts()[bundle.TRANSCRIPT])
     assert sum(each.size for each in arrays.values()) == 2 * (64 + 48)
     hashes = [*map(image_digest, to_batch(images)), key.secret]
-    for secret in *hashes, *(each.hex().encode() for each in hashes), b"Other Customer", b"samples":
+    for secret in *hashes, *(each.hex().encode() for each in hashes), b"Other Customer", bytes(OLD):
         assert secret not in content
     ours, theirs = (checksums(each, images) for each in (key.secret, b"guess"))
     assert (

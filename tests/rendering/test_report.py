@@ -256,7 +256,7 @@ def test_a_verdict_says_what_its_result_shows_and_no_more(page, changes, said, u
 def test_only_a_sound_claim_is_upheld_and_freed_of_the_owners_honesty(page):
     judged = sample("claim-judge")
     text = page(judged).text
-    assert "Upheld" in text and "does not rest on" in text and "It rests on" not in text
+    assert "Upheld" in text and "does not rest on" in text and "A match rests on" not in text
     judged["checks"][-1].update(passed=False, detail="too many recipients")
     for forged in judged, sample("claim-dispute", favours="second"):
         with pytest.raises(certmark.InputError, match="outcome does not follow"):

@@ -38,6 +38,7 @@ _STYLE = {
     "svg.hashsalt": "certmark",
     "axes.edgecolor": _GREY,
     "axes.labelcolor": _INK,
+    "axes.labelpad": 7,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
@@ -87,10 +88,12 @@ def draw_attacks(
             evidence, shares = zip(*chosen, strict=True)
             axes.scatter(evidence, shares, s=42, c=colour, marker=marker, label=label, zorder=3)
     if alpha is not None:
-        axes.axvline(-math.log10(alpha), color=_INK, linestyle="--", lw=1, label="threshold, α")
+        axes.axvline(
+            -math.log10(alpha), color=_INK, linestyle="--", lw=1, label="needed for a match"
+        )
     if marked_accuracy is not None:
         floor = marked_accuracy - BEARABLE_LOSS
-        axes.axhline(floor, color=_GREY, linestyle=":", lw=1, label="5 points lost")
+        axes.axhline(floor, color=_GREY, linestyle=":", lw=1, label="5 points less accurate")
     # Linear as far as the usual threshold, which then stays apart from p = 1.
     axes.set_xscale("symlog", linthresh=6, linscale=0.7)
     reach = max(12.0, *(-point[1] for point in points), -math.log10(alpha or 1)) * 1.4
@@ -102,7 +105,7 @@ def draw_attacks(
     axes.set(ylabel="accuracy of the thief's model", ylim=(None, min(axes.get_ylim()[1], 1.015)))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid()
-    _legend(axes, 4, 2)
+    _legend(axes, 3, 2)
     _number_points(axes, {number: (-log10_p, share) for number, log10_p, share, _ in points})
 
 

@@ -15,9 +15,9 @@ MEANINGS = {
         "must come from the accused, and not through the owner."
     ),
     "memorised": (
-        "A match on the patterns shows that the suspect has memorised what only a marked model was "
-        "taught. That is expected of a model that has its backbone, whatever its classes are, and "
-        "of a service that passes queries on to one. It does not tell the two apart."
+        "The patterns are artificial pictures whose answers only a marked model was taught. A "
+        "match on them is expected of a model built on a marked model's layers, even for other "
+        "classes, and of a service that passes queries on to one. It does not tell the two apart."
     ),
     "learnt": (
         "A match on fresh images shows that the suspect follows small offsets in a marked model's "

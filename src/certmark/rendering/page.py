@@ -84,6 +84,8 @@ class Section:
     """All the results of one kind."""
 
     question: str
+    method: str = ""
+    """How the question was answered, for a reader who knows none of the terms."""
     verdicts: list[Verdict] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
     """What the verdicts do not prove."""
@@ -116,6 +118,7 @@ def render(title: str, sections: Sequence[Section], cover: Facts | None = None) 
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["kind"] = lambda exhibit: type(exhibit).__name__
+    environment.filters["css"] = lambda text: "".join(f"\\{ord(each):06x}" for each in text)
     environment.filters["when"] = time_text
     template = environment.get_template("report.html")
     page = template.render(

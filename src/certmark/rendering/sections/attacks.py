@@ -11,10 +11,16 @@ from certmark.rendering.page import Details, Display, Facts, Section, Table, Ver
 from certmark.rendering.results import Attacks
 from certmark.rendering.sections import distinct, listed
 
+_METHOD = (
+    "Each attack is a simulated theft: it changes or copies the marked model, as a thief who wants "
+    "to be rid of the watermark would. The result is then tested through its answers, like any "
+    "suspect. The mark counts as found if a model made without it would hardly ever agree with it "
+    "so well by chance. A thief succeeds only if the mark is gone and the model is still accurate."
+)
 _LIMITS = [
     "These are the attacks that were tried, once each, on the owner's own model. A thief with more "
     "data, more time or another method may remove the mark.",
-    "It says nothing about any real suspect, or about a model marked with another key.",
+    "They say nothing about any real suspect, or about a model marked with another key.",
 ]
 _FATES = {
     "survived": "Found",
@@ -25,7 +31,7 @@ _FATES = {
 
 
 def attacks_section(results: Sequence[Attacks]) -> Section:
-    section = Section("Does the watermark survive theft?", limits=_LIMITS)
+    section = Section("Does the watermark survive theft?", _METHOD, limits=_LIMITS)
     names = distinct(each.name or "Attacks" for each in results)
     for name, result in zip(names, results, strict=True):
         about = f"{name}: " * (len(results) > 1)
@@ -48,7 +54,7 @@ def _verdict(about: str, result: Attacks) -> Verdict:
         [each.name for each in attacks if each.fate(result.accuracy) == fate]
         for fate in ("survived", "lost", "lost at a cost", "not judged")
     )
-    text = ["Each attack is a simulated theft of the marked model, which is then tested."]
+    text = list[str]()
     untouched = [each.fate(result.accuracy) for each in result.attacks if each.name == "none"]
     if absent := "lost" in untouched:
         text.append("The mark was not found even in the untouched model: check the model and key.")
@@ -84,9 +90,16 @@ def _displays(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) 
     caption = "Accuracies are rounded down."
     if proved:
         caption += (
-            " The p-value, rounded up, is the most chance that a model made without the mark has "
-            "of agreeing with it so well. “At a cost” is for over 5 points of accuracy."
+            " The p-value is the chance, at most, that the answers of a model made without the "
+            "mark would agree with it so well."
         )
+    if any("weights" in each.evidence for each, _ in rows):
+        caption += (
+            " Below it is the p-value from the weights, for an owner who gets hold of the thief's "
+            "file. The last column goes by the answers alone."
+        )
+    if any(fate == "lost at a cost" for _, fate in rows):
+        caption += " “At a cost” means that the thief lost over 5 points of accuracy."
     table = Table(
         f"{about}Each attack",
         caption,
@@ -122,16 +135,16 @@ def _meaning(outcome: Outcome) -> str:
     from certmark.attacks.table import ATTACKS  # it imports PyTorch
 
     row = ATTACKS.get(outcome.name)
-    weights = outcome.evidence.get("weights")
-    in_file = None if weights is None else f"from its file, p ≤ {p_value_text(weights)}"
     task = "the accuracy is on that task" if outcome.other_task else None
-    return "; ".join(filter(None, (row.words if row else None, task, outcome.note, in_file)))
+    return "; ".join(filter(None, (row.words if row else None, task, outcome.note)))
 
 
-def _evidence(outcome: Outcome) -> str:
+def _evidence(outcome: Outcome) -> str | tuple[str, str]:
+    asked = "" if outcome.score is None else score_text(outcome.score)
     if outcome.log10_p is not None:
-        return p_value_text(outcome.log10_p)
-    return "" if outcome.score is None else score_text(outcome.score)
+        asked = p_value_text(outcome.log10_p)
+    weights = outcome.evidence.get("weights")
+    return asked if weights is None else (asked, f"file: {p_value_text(weights)}")
 
 
 def _result(outcome: Outcome, fate: str) -> str:
@@ -152,7 +165,9 @@ def _facts(result: Attacks) -> Facts:
     return {
         "Scheme": result.scheme,
         "Threshold, α": None if result.alpha is None else f"{result.alpha:g}",
-        "Score": result.score_name,
+        "Score": None
+        if any(each.log10_p is not None for each in result.attacks)
+        else result.score_name,
         "Answers used": answers[result.used_scores],
         "Marked model's accuracy": None if result.accuracy is None else share_text(result.accuracy),
         "Test images": None if result.images is None else f"{result.images:,}",

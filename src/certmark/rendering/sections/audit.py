@@ -13,7 +13,7 @@ from certmark.rendering.numbers import counted, interval_text, p_value_text, rad
 from certmark.rendering.page import Chart, Table, Verdict
 from certmark.rendering.plots import norm_text
 from certmark.rendering.results import Certification
-from certmark.rendering.summary import class_text, point_text, requirement_text
+from certmark.rendering.summary import base_and_smoothed, class_text, point_text, requirement_text
 from certmark.smoothing.accuracies import Accuracies, class_name, leading, weakest_first
 from certmark.smoothing.adversary import about_broken
 from certmark.smoothing.certificates import Certificate
@@ -21,7 +21,7 @@ from certmark.stats.binomial import upper_tail
 
 _MOST_CLASSES, _MOST_IMAGES = 20, 8
 _EDGES = 0.5, 0.6, 0.7, 0.8, 0.9, 0.99, 0.999
-_MEANS = {"gradients": "by gradients through the noise", "queries": "by queries alone"}
+_MEANS = {"gradients": "that used the model's gradients,", "queries": "that used only queries,"}
 
 
 def two_lines(share: float | None, interval: tuple[float, float] | None) -> str | tuple[str, str]:
@@ -54,14 +54,26 @@ def gate_verdicts(name: str, run: Certification) -> Iterator[Verdict]:
         yield Verdict(label, "good" if each.met else "alert", headline, text)
 
 
-def about_attack(run: Certification) -> str:
-    if run.attack is None or not run.attacked_accuracy:
+def about_accuracy(run: Certification) -> str:
+    known = base_and_smoothed(run.figures) if run.figures else {}
+    if len(known) < 2:
         return ""
-    last = run.attacked_accuracy[-1]
-    inside = "" if any(each.inside for each in run.flips) else ", and broke no certificate"
     return (
-        f" An attack {_MEANS[run.attack.method]} left {point_text(last)} standing at radius "
-        f"{radius_text(last.radius)}{inside}."
+        f" On unchanged images the model is right {known['Base']} of the time, and the smoothed "
+        f"classifier {known['Smoothed']}."
+    )
+
+
+def about_attack(run: Certification, radius: float) -> str:
+    """At the headline's radius, so that the two figures can be compared."""
+    if run.attack is None or not (points := run.attacked_accuracy):
+        return ""
+    point = next((each for each in points if each.radius == radius), points[-1])
+    inside = "" if any(each.inside for each in run.flips) else " It broke no certificate."
+    return (
+        f" After an attack {_MEANS[run.attack.method]} with changes of up to "
+        f"{radius_text(point.radius)}, {point_text(point)} of the answers were still "
+        f"{'unchanged' if point.accuracy is None else 'right'}.{inside}"
     )
 
 
@@ -78,24 +90,25 @@ def classes_table(
     has_base = whole.clean_accuracy is not None
 
     def row(title: str, each: Accuracies) -> list[str | tuple[str, str]]:
-        at = leading(each)
+        at, images = leading(each), f"{each.images:,}"
         return [
             title,
-            f"{each.images:,}",
-            f"{each.abstained:,}",
+            (images, f"{each.abstained:,} abstained") if each.abstained else images,
             *[two_lines(each.clean_accuracy, each.clean_interval)] * has_base,
             two_lines(each.smoothed_accuracy, each.smoothed_interval),
             two_lines(at.share, (at.low, at.high)),
         ]
 
     certified = f"Certified at {radius_text(leading(whole).radius)}"
-    heads = ["Class", "Images", "Abstained", *["Base"] * has_base, "Smoothed", certified]
+    heads = ["Class", "Images", *["Base"] * has_base, "Smoothed", certified]
     shown = weakest_first(parts)[:_MOST_CLASSES]
     caption = (
-        "Base accuracy is the model's own, without noise. " * has_base
-        + "Smoothed accuracy counts an abstention as wrong. The weakest classes come first"
+        "Base accuracy is the model's own, without noise. "
+        * has_base
+        + "Smoothed accuracy is that of the vote, and counts an abstention as wrong. The weakest "
+        "classes come first"
         + f", and {len(parts) - len(shown):,} others are left out" * (len(parts) > len(shown))
-        + ". Each 95% interval is for one figure, so the weakest class may partly be unlucky."
+        + ". Below each figure is its 95% interval. With few images, a class may seem weak by luck."
     )
     rows = [row("All", whole), *(row(class_text(each), each) for each in shown)]
     yield Table(f"{name}: accuracy by class", caption, heads, rows, range(1, len(heads)))
@@ -113,9 +126,9 @@ def probabilities_chart(runs: Mapping[str, Certification]) -> Iterator[Chart]:
     }
     caption = (
         "The top-class probability is the chance that a noisy copy gets the smoothed classifier's "
-        "answer, and the radius grows with it. These are its proved lower bounds. An image stops "
-        "drawing once it is settled or wrong, so the true values are higher. The first group holds "
-        "the abstentions."
+        "answer, and the radius grows with it. The chart shows its proved lower bounds. The true "
+        "values are higher, because the voting on an image stops as soon as its result is settled. "
+        "The first group holds the abstentions."
     )
     if shares:
         ticks = [f"{100 * low:g} to\n{100 * high:g}" for low, high in pairwise((0, *_EDGES, 1))]
@@ -146,8 +159,10 @@ def least_robust_table(name: str, run: Certification, classes: Sequence[str]) ->
     caption = (
         "False certificates come first. "
         * bool(broken)
-        + "The answers with the smallest certified radii, leaving out abstentions and any that are "
-        "known to be wrong."
+        + "These are the answers with the smallest certified radii, leaving out abstentions and "
+        "any that are known to be wrong. The probability is the proved share of the vote."
+        + " “Flipped at” is the size of the smallest change found by the attack that alters the "
+        "answer." * bool(run.attack)
     )
     if ranked:
         rows = [*map(cells, ranked[:_MOST_IMAGES])]
@@ -179,8 +194,10 @@ def paired_table(runs: Mapping[str, Certification], radii: Sequence[float]) -> I
         counts = (f"{each:,}" for each in (np.sum(first & second), *only))
         rows.append([radius_text(radius), *counts, p_value_text(math.log10(p_value))])
     caption = (
-        "How many images each run certified. The p-value is the chance of so uneven a split if the "
-        "two were equally good, by McNemar's exact test. It is for one radius, chosen beforehand."
+        "The table counts the images that both runs certified, and those that only one did. The "
+        "p-value is the chance of so uneven a split if the two were equally good, by McNemar's "
+        "exact test, so a small one shows a real difference. It holds for one radius that was "
+        "chosen beforehand, and not for the best of several."
     )
     heads = ["Radius", "Both", *(f"Only {name}" for name in runs), "p-value"]
     yield Table("The two runs, image by image", caption, heads, rows, range(1, len(heads)))

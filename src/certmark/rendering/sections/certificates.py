@@ -32,6 +32,13 @@ from certmark.rendering.sections import audit, distinct
 from certmark.smoothing.accuracies import class_name, leading_radius
 
 _MOST_RADII = 8
+_METHOD = (
+    "The method is randomized smoothing. The model is shown many copies of an image, each with "
+    "random noise added, and its answers are put to a vote. This vote is the smoothed classifier, "
+    "which abstains if the vote is too close. A clear vote proves a certificate: no change to the image "
+    "that is smaller than a stated size, the radius, can alter the answer. The certified accuracy "
+    "is the share of the images whose answer is both right and certified at that radius."
+)
 _NORMS = {
     1: "adds up the changes to all pixels",
     2: "is the straight-line distance between two images",
@@ -49,7 +56,7 @@ def certificates_section(results: Sequence[Certification], data: "DataLike | Non
     ]
     names = distinct(each.name or PurePath(each.out or "The model").stem for each in results)
     runs = dict(zip(names, results, strict=True))
-    section = Section("Can a small change flip the answers?", limits=[*_limits(results)])
+    section = Section("Can a small change flip the answers?", _METHOD, limits=[*_limits(results)])
 
     section.verdicts += [each for name, run in runs.items() for each in audit.alarms(name, run)]
     groups: dict[tuple[float, bool], dict[str, Certification]] = {}
@@ -132,6 +139,13 @@ def _at(run: Certification, curve: Curve, radius: float) -> tuple[float, tuple[f
     return share, run.scoring.intervals.of(held, run.images, run.alpha, undecided + run.unfinished)
 
 
+def _cell(run: Certification, curve: Curve, radius: float) -> str | tuple[str, str]:
+    share, interval = _at(run, curve, radius)
+    if radius and _asked(run) and radius not in _asked(run):
+        return share_text(share), "not asked for"
+    return audit.two_lines(share, interval)
+
+
 def _verdict(name: str, run: Certification, curve: Curve, radius: float) -> Verdict:
     (share, interval), norm = _at(run, curve, radius), norm_text(run.norm)
     right = "answered rightly and " * _is_labelled(run)
@@ -144,19 +158,18 @@ def _verdict(name: str, run: Certification, curve: Curve, radius: float) -> Verd
         risk = f"has at most a {odds_text(math.log10(run.alpha))} chance of being wrong"
     text = (
         f"For other images from the same source, the 95% interval is {interval_text(interval)}. "
-        "A certified answer stays the same under every change to the image that is smaller than "
-        f"its radius. Each certificate {risk}."
+        f"Each certificate {risk}.{audit.about_accuracy(run)}"
     )
     if run.abstained:
-        text += f" The classifier gave no answer for {counted(run.abstained, 'image')}."
-    text += audit.about_attack(run)
+        text += f" The vote gave no answer for {counted(run.abstained, 'image')}."
+    text += audit.about_attack(run, radius)
     return Verdict("Certificates" if share else "None certified", "plain", headline, text)
 
 
 def _limits(runs: Sequence[Certification]) -> Iterator[str]:
     yield (
-        "A certificate is about the smoothed classifier, which takes a vote over noisy copies of "
-        "the image. It is not about the same model used without that noise."
+        "A certificate is about the smoothed classifier. It does not hold for the same model used "
+        "in the usual way, without the noise and the vote."
     )
     if any(run.classifier.substitute_for for run in runs):
         yield "A certificate for a substitute says nothing about the model that it learnt from."
@@ -166,7 +179,7 @@ def _limits(runs: Sequence[Certification]) -> Iterator[str]:
             "each answer depends on its own image alone, and that the model has not changed since."
         )
     yield (
-        "It says nothing about other images, or about larger changes. Cropping, turning or "
+        "A certificate says nothing about other images, or about larger changes. Cropping, turning or "
         "relighting a picture is usually a far larger change."
     )
     yield "An interval assumes that the images were drawn independently from those of interest."
@@ -192,20 +205,23 @@ def _comparison(
         + (f", and the {ball} radius {_NORMS[norm]}." if norm in _NORMS else ".")
     )
     if any(map(_asked, runs.values())):
-        caption += " A run that was asked for certain radii understates the others."
+        caption += (
+            " A run that was asked for certain radii stops voting once those are settled, so "
+            "its curve may be too low elsewhere."
+        )
     images = {tuple(row.image for row in run.rows) or run.images for run in runs.values()}
     best = Curve.best_of(list(curves.values())) if len(runs) > 1 and len(images) == 1 else None
     attacked = {name: Curve.under_attack(run) for name, run in runs.items()}
     if any(attacked.values()):
         caption += (
-            " The thin line is the share that an attack could not flip. With abstentions counted "
-            "as wrong, the share of these images that truly hold lies between the two."
+            " A thin line is the share that an attack could not flip, as far as its triangle. The "
+            "share that no attack at all can flip lies between a run's thick and thin lines."
         )
     grid: list[Sequence[str | tuple[str, str]]] = [
         ("", *(f"Radius {radius_text(each)}" for each in radii), "Robust score")
     ]
     for name, run in runs.items():
-        cells = (audit.two_lines(*_at(run, curves[name], each)) for each in radii)
+        cells = (_cell(run, curves[name], each) for each in radii)
         grid.append((name, *cells, radius_text(curves[name].area)))
         if after := {
             at.radius: (at.share, (at.low, at.high)) for at in run.attacked_accuracy or ()
@@ -215,7 +231,7 @@ def _comparison(
     about = "The robust score is the area under a curve: larger is better."
     if best is not None:
         grid.append(("Best of the runs", *map(share_text, best.at(radii)), radius_text(best.area)))
-        about += " The best of the runs takes the highest at each radius, and is no one classifier."
+        about += " “Best of the runs” is the highest figure at each radius, from whichever run."
     elif len(runs) > 1:
         about += " These runs are not known to be on the same images, so they are not combined."
     if len(grid) <= len(grid[0]):  # a page has more room for rows than for columns
@@ -265,7 +281,7 @@ def _facts(run: Certification) -> Facts:
         "Asked": f"from {min(times)} to {max(times)}" if times else None,
         "Assumed": endpoint.assumption if endpoint else None,
         "Noisy pixels were": endpoint.rounding if endpoint else None,
-        "Hash of what ran": about.sha256,
+        "Hash of the model": about.sha256,
         "Substitute for": about.substitute_for,
         "Behind the denoiser": (about.base.sha256 or "no hash") if about.base else None,
         "Runtime": f"{about.runtime}, {about.precision}",
@@ -278,7 +294,9 @@ def _facts(run: Certification) -> Facts:
         "Noisy copies": f"{run.draws:,}",
         "Queries": None if run.queries is None else f"{run.queries:,}",
         "Accuracy without noise": None if clean is None else share_text(clean),
-        "Bounds": ", ".join(sorted({r.bound for r in run.rows if r.prediction is not None}))
+        "Bound for the radius": ", ".join(
+            sorted({r.bound for r in run.rows if r.prediction is not None})
+        )
         or None,
     }
 

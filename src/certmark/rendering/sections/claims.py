@@ -6,10 +6,12 @@ from certmark.rendering.page import Cell, Details, Display, Section, Table, Verd
 from certmark.rendering.results import Check, Dispute, Judgement
 from certmark.rendering.sections import distinct
 from certmark.rendering.sections.verification import (
+    METHOD,
+    evidence_displays,
     facts_of,
     limits_of,
+    method_of,
     record_of,
-    spread_charts,
     verdict_on,
 )
 
@@ -23,7 +25,8 @@ TRUST = (
 
 
 def claims_section(results: Sequence[Judgement]) -> Section:
-    section = Section("Does the ownership claim hold?", limits=_limits(results))
+    method = method_of([each.verdict for each in results if each.verdict])
+    section = Section("Does the ownership claim hold?", method, limits=_limits(results))
     names = distinct(each.name or _suspect(each) for each in results)
     for name, result in zip(names, results, strict=True):
         section.verdicts.append(_verdict(name, result))
@@ -39,7 +42,7 @@ def disputes_section(results: Sequence[Dispute]) -> Section:
         "An inconclusive result clears neither, since a mark can be worn away.",
         *_limits([side for each in results for side in (each.first, each.second) if each.favours]),
     ]
-    section = Section("Which of two claims came first?", limits=limits)
+    section = Section("Which of two claims came first?", METHOD, limits=limits)
     for name, result in zip(distinct(e.name or "Dispute" for e in results), results, strict=True):
         about = f"{name}: " * (len(results) > 1)
         section.verdicts.append(_ruling(about, result))
@@ -106,7 +109,7 @@ def checks_table(name: str, caption: str, checks: Sequence[Check]) -> Table:
 def _displays(suspect: str, claim: str, result: Judgement) -> list[Display]:
     caption = "They are made in this order, and end at the first that fails."
     checks = checks_table(claim, caption, result.checks)
-    return [checks, *(spread_charts(suspect, result.verdict) if result.verdict else ())]
+    return [checks, *(evidence_displays(suspect, result.verdict) if result.verdict else ())]
 
 
 def _facts(result: Judgement) -> dict[str, str | None]:

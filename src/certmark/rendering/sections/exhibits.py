@@ -10,10 +10,11 @@ from certmark.rendering.sections import distinct
 from certmark.rendering.sections.claims import TRUST, checks_table
 from certmark.rendering.sections.verification import (
     HONESTY,
+    evidence_displays,
     facts_of,
     limits_of,
+    method_of,
     record_of,
-    spread_charts,
     verdict_on,
 )
 
@@ -44,7 +45,8 @@ def cover(
 
 
 def exhibit_checks_section(results: Sequence[ExhibitCheck]) -> Section:
-    section = Section("Does the exhibit hold?")
+    method = method_of([each.verdict for each in results if each.verdict])
+    section = Section("Does the exhibit hold?", method)
     if any(each.outcome != "failed" for each in results):
         section.limits.append(EXAMINERS_WORD)
     if any(each.outcome == "failed" for each in results):
@@ -57,13 +59,13 @@ def exhibit_checks_section(results: Sequence[ExhibitCheck]) -> Section:
         section.verdicts.append(_verdict(f"{name}: " * (len(results) > 1), result))
         section.displays.append(checks_table(name, "", result.checks))
         stated = result.case, result.owner, result.examiner, result.suspect, result.tested
-        facts = {**cover(*stated, result.signer), "Exhibit's SHA-256": result.sha256}
-        facts["Claim"] = result.claim_id
+        facts = {**cover(*stated, result.signer), "Claim": result.claim_id}
+        facts["Hash of the exhibit"] = result.sha256
         record = {"job": "check-exhibit", "run": name, "outcome": result.outcome}
         if found := result.verdict:
             suspect = found.suspect or "The suspect"
             section.verdicts.append(verdict_on(suspect, found))
-            section.displays += spread_charts(suspect, found)
+            section.displays += evidence_displays(suspect, found)
             facts |= facts_of(found)
         section.details.append(Details(name, result, facts))
         section.records.append(record | (record_of(found) if found else {}))

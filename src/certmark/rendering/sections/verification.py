@@ -7,40 +7,67 @@ from functools import partial
 from certmark.rendering.charts import chart, draw_spread
 from certmark.rendering.evidence import MEANINGS, SOURCES
 from certmark.rendering.numbers import odds_text, p_value_text, score_text
-from certmark.rendering.page import Cell, Chart, Details, Section, Verdict
+from certmark.rendering.page import Cell, Details, Display, Section, Table, Verdict
 from certmark.rendering.results import Verification
 from certmark.rendering.sections import distinct, listed
 
+METHOD = (
+    "To make the watermark, its owner changed the model slightly in many places. At each place a "
+    "secret coin toss chose between two changes, and each recipient's copy has its own set of "
+    "these coins. The test reads the suspect at the same places. A model that owes nothing to a "
+    "marked copy can only guess the coins, so its chance of doing as well as the suspect can be "
+    "calculated. That chance is the p-value, and a match is a p-value at or below the threshold α."
+)
 HONESTY = (
-    "It rests on the owner's honesty. An owner who tried many secret keys against someone else's "
-    "model could force a match, and this test cannot tell. Only a judge's check of a claim that "
-    "was registered before marking guards against that."
+    "A match rests on the owner's honesty. An owner who tried many secret keys against someone "
+    "else's model could force one, and this test cannot tell. That is ruled out only if the owner "
+    "registered a claim before marking, and a judge checks it."
 )
 
 
 def verification_section(results: Sequence[Verification]) -> Section:
-    section = Section("Does the suspect carry the watermark?")
+    section = Section("Does the suspect carry the watermark?", method_of(results))
     section.limits += limits_of(results, HONESTY)
     names = distinct(each.name or each.suspect or "The suspect" for each in results)
     for name, result in zip(names, results, strict=True):
         section.verdicts.append(verdict_on(name, result))
-        section.displays += spread_charts(name, result)
+        section.displays += evidence_displays(name, result)
         section.details.append(Details(name, result, facts_of(result), _outline(result)))
         section.records.append({"job": "verify", "run": name} | record_of(result))
     return section
 
 
-def spread_charts(name: str, result: Verification) -> list[Chart]:
-    if result.spread is None:
-        return []
-    caption = (
-        "The bars are the agreement that chance alone gives a model made without the mark. They "
-        "are calculated exactly, not sampled from other models. The line is the suspect, at "
-        f"{math.floor(result.spread.suspect * 10) / 10:.1f} standard deviations. The picture shows "
-        "the strongest of the comparisons that were made; the p-value allows for all of them."
-    )
-    draw = partial(draw_spread, spread=result.spread, match=result.match)
-    return [chart(f"{name}, against innocent models", caption, draw, 2.1)]
+def method_of(results: Sequence[Verification]) -> str:
+    """The other schemes toss no coins."""
+    return METHOD * any(each.log10_p is not None for each in results)
+
+
+def evidence_displays(name: str, result: Verification) -> Iterator[Display]:
+    if len(result.evidence) > 1:
+        caption = (
+            "Each p-value allows for all of these having been tried, so one match is enough. A "
+            f"match needs {result.alpha:g} or less, which is {odds_text(math.log10(result.alpha))}."
+        )
+        rows = [
+            (
+                SOURCES[each.kind].capitalize(),
+                p_value_text(each.log10_p),
+                "Match" if each.log10_p <= math.log10(result.alpha) else "No evidence",
+            )
+            for each in result.evidence
+        ]
+        heads = "What was read", "p-value, at most", "Result"
+        yield Table(f"{name}: each kind of evidence", caption, heads, rows, range(1, 2))
+    if result.spread is not None:
+        best = min(result.evidence, key=lambda each: each.log10_p, default=None)
+        caption = (
+            "The bars show how well a model made without the mark agrees with the coins by chance. "
+            "They are calculated exactly, not sampled from other models. The line is the suspect, "
+            f"at {math.floor(result.spread.suspect * 10) / 10:.1f} standard deviations. This is "
+            f"the strongest comparison that was made, from {SOURCES[best.kind if best else 'answers']}."
+        )
+        draw = partial(draw_spread, spread=result.spread, match=result.match)
+        yield chart(f"{name}, against innocent models", caption, draw, 2.1)
 
 
 def record_of(result: Verification) -> dict[str, Cell]:
@@ -65,17 +92,17 @@ def verdict_on(name: str, result: Verification) -> Verdict:
             "No evidence",
             "plain",
             f"{name} shows no evidence of the watermark.",
-            f"Chance alone is not ruled out: p ≤ {p_value}, where a match needs "
-            f"{result.alpha:g} ({needed}) or less.",
+            f"Its agreement with the mark is too weak to rule out chance: p ≤ {p_value}, "
+            f"where a match needs {result.alpha:g} ({needed}) or less.",
         )
     headline = f"{name} carries the watermark{_whose(result)}."
-    among = f", with any of the {result.slots:,} sets of coins tested," * (result.slots > 1)
+    among = f" That allows for all {result.slots:,} sets of coins that were tried."
     sources = " and ".join(SOURCES[each] for each in _matching(result))
     text = (
-        f"The secret coin tosses that made the mark show in {sources}. "
-        "The chance that a model "
-        f"made without the mark agrees this well{among} is at most {chance}. A match needs "
-        f"{needed} or less. It shows that the suspect depends on those coins, and not how."
+        f"The secret coin tosses that made the mark show in {sources}. The chance that a model "
+        f"made without the mark would agree with them so well is at most {chance}, and a match "
+        f"needs {needed} or less.{among * (result.slots > 1)} So the suspect depends on those "
+        "coins. The test does not show how it came to."
     )
     return Verdict("Match", "alert", headline, text)
 
@@ -101,7 +128,7 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
     if matches:
         yield (
             "A match does not show that the suspect was copied or stolen, who made or leaked it, "
-            "or that anyone broke a law or a licence. A model can match that was trained afresh on "
+            "or that anyone broke a law or a licence. A new model can match if it was trained on "
             "a marked model's answers, or on data that a marked model only labelled or cleaned."
         )
         kinds = {kind for each in matches for kind in _matching(each)}
@@ -109,8 +136,8 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
         if any(each.recipients for each in matches):
             yield (
                 "A recipient's name says whose copy has the coins, not who passed anything on. "
-                "That the copy went to that recipient is the owner's word, and the owner could "
-                "have it too."
+                "That the copy went to that recipient is the owner's word, and the owner may "
+                "have kept the same copy."
             )
         yield trust
         if any(each.mapping and each.mapping_by == "owner" for each in matches):
@@ -119,9 +146,10 @@ def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
                 "stated chance holds only if that choice was made without regard to the result."
             )
         yield (
-            "The stated chance is not the chance that the suspect is innocent. It is for one test, "
-            "and must be multiplied by the number of suspects, keys or settings that were tried, "
-            "and of reruns if the suspect answers at random, unless a note says that it was."
+            "The stated chance is not the chance that the suspect is innocent. It holds for one "
+            "test. If several suspects, keys or settings were tried, multiply it by their number. "
+            "Do the same for repeated tests of a suspect that answers at random, unless a note "
+            "below says that they are allowed for."
         )
     if len(matches) < len(results):
         yield "Without a match, a suspect is not proved innocent: a mark can be worn away."
@@ -143,19 +171,16 @@ def facts_of(result: Verification) -> dict[str, str | None]:
     asked = [each.kind for each in result.evidence] != ["weights"]
     return {
         "Suspect": result.suspect,
-        "Hash of what ran": result.suspect_sha256,
-        "Key's public hash": result.key_id,
-        "Scheme": result.scheme + f", with {result.coins:,} coins" * (result.coins > 0),
-        "Sets of coins tested": f"{result.slots:,}, the owner's among them, used or not"
+        "Hash of the model": result.suspect_sha256,
+        "Watermark key's ID": result.key_id,
+        "Scheme": result.scheme,
+        "Sets of coins tested": f"{result.slots:,}: the owner's, and one for each possible recipient"
         if result.slots > 1
         else None,
         "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
-        **{
-            f"From {SOURCES[each.kind]}, at most": p_value_text(each.log10_p)
-            for each in result.evidence
-        },
         "Threshold, α": f"{result.alpha:g}",
-        "Score": f"{score_text(result.score)} ({result.score_name})",
+        "Score": f"{score_text(result.score)}, the {result.score_name}"
+        + f" (of {result.coins:,})" * (result.coins > 0),
         "Queries": f"{result.queries:,}"
         + f", of which {result.decoys:,} were decoys" * (result.decoys > 0)
         + ", stopping once the evidence sufficed" * result.stopped_early
