@@ -71,7 +71,7 @@ def test_the_report_has_the_audit_but_no_picture_unless_asked(result, tmp_path):
     for text in whole, saved:
         assert text.index("&lt;b&gt;dark") < text.index("$light$") and "image/png" not in text
         assert "34.6% to 93.4%" in text and "under attack" in text and ">Base<" in text
-    assert "changes of up to 0.25, 70.0%" in whole and "is right 90.0% (" in whole
+    assert "within radius 0.25, left 70.0%" in whole and "is right 90.0% (" in whole
     assert "top-class probability" in whole and whole.index("image 3") < whole.index("image 6")
 
 

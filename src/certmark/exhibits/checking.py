@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.record import Claim
@@ -78,7 +78,7 @@ def check_exhibit(settings: CheckExhibitSettings) -> CheckExhibitResult:
     path, signer = Path(settings.exhibit), read_public(settings.signer)
     content = bundle.read_bundle(path)
     parts, work = bundle.unpack(content, path), _Work(settings)
-    about = {}
+    about: dict[str, Any] = {}
     # Nothing is parsed until the signature holds, so a stranger's file reaches no other reader.
     if work.signature(parts, signer) and work.parts(parts, manifest := _manifest(parts, path)):
         contents = _contents(parts, manifest, path)

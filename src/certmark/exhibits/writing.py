@@ -102,7 +102,7 @@ class Examiner:
             weights=weights_hash(model, white_box=white_box) if read else None,
             images=None if images is None else images.fingerprint.hex(),
             address=model.runtime.address,
-            obstacle=model.runtime.obstacle and str(model.runtime.obstacle),
+            obstacle=str(model.runtime.obstacle) if model.runtime.obstacle else None,
             reused=suspect.client.reused,
             adapted=suspect.convention,
             untried=suspect.untried,

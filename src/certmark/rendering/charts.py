@@ -93,7 +93,7 @@ def draw_attacks(
         )
     if marked_accuracy is not None:
         floor = marked_accuracy - BEARABLE_LOSS
-        axes.axhline(floor, color=_GREY, linestyle=":", lw=1, label="5 points less accurate")
+        axes.axhline(floor, color=_GREY, linestyle=":", lw=1, label="5 points below")
     # Linear as far as the usual threshold, which then stays apart from p = 1.
     axes.set_xscale("symlog", linthresh=6, linscale=0.7)
     reach = max(12.0, *(-point[1] for point in points), -math.log10(alpha or 1)) * 1.4
@@ -105,7 +105,7 @@ def draw_attacks(
     axes.set(ylabel="accuracy of the thief's model", ylim=(None, min(axes.get_ylim()[1], 1.015)))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid()
-    _legend(axes, 3, 2)
+    _legend(axes, 4, 2)
     _number_points(axes, {number: (-log10_p, share) for number, log10_p, share, _ in points})
 
 

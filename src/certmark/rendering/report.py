@@ -105,7 +105,7 @@ def exhibit_page(saved: object, case: str, owner: str, examiner: str, signer: st
         assert isinstance(result, Verification)
         section, found = verification_section([result]), result
     section.limits.append(EXAMINERS_WORD)
-    facts = cover(case, owner, examiner, found and found.suspect, result.time, signer)
+    facts = cover(case, owner, examiner, found.suspect if found else None, result.time, signer)
     return render("Watermark examination", [section], facts)
 
 

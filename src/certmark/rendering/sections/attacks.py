@@ -126,6 +126,8 @@ def _displays(about: str, result: Attacks, rows: Sequence[tuple[Outcome, str]]) 
     caption = (
         "Each point is a model, numbered as in the table below. A thief wants the top left: a "
         "model that is still accurate, and shows no evidence of the mark."
+        + " The dotted line is 5 points of accuracy below the marked model."
+        * bool(result.accuracy)
     )
     draw = partial(draw_attacks, points=points, alpha=result.alpha, marked_accuracy=result.accuracy)
     return [chart(f"{about}Accuracy against evidence", caption, draw, 3.6), table]

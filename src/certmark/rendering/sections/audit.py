@@ -21,7 +21,7 @@ from certmark.stats.binomial import upper_tail
 
 _MOST_CLASSES, _MOST_IMAGES = 20, 8
 _EDGES = 0.5, 0.6, 0.7, 0.8, 0.9, 0.99, 0.999
-_MEANS = {"gradients": "that used the model's gradients,", "queries": "that used only queries,"}
+_MEANS = {"gradients": "with the model's gradients,", "queries": "with queries alone,"}
 
 
 def two_lines(share: float | None, interval: tuple[float, float] | None) -> str | tuple[str, str]:
@@ -71,9 +71,9 @@ def about_attack(run: Certification, radius: float) -> str:
     point = next((each for each in points if each.radius == radius), points[-1])
     inside = "" if any(each.inside for each in run.flips) else " It broke no certificate."
     return (
-        f" After an attack {_MEANS[run.attack.method]} with changes of up to "
-        f"{radius_text(point.radius)}, {point_text(point)} of the answers were still "
-        f"{'unchanged' if point.accuracy is None else 'right'}.{inside}"
+        f" An attack {_MEANS[run.attack.method]} within radius {radius_text(point.radius)}, left "
+        f"{point_text(point)} of the answers {'unchanged' if point.accuracy is None else 'right'}."
+        f"{inside}"
     )
 
 

@@ -35,9 +35,9 @@ _MOST_RADII = 8
 _METHOD = (
     "The method is randomized smoothing. The model is shown many copies of an image, each with "
     "random noise added, and its answers are put to a vote. This vote is the smoothed classifier, "
-    "which abstains if the vote is too close. A clear vote proves a certificate: no change to the image "
-    "that is smaller than a stated size, the radius, can alter the answer. The certified accuracy "
-    "is the share of the images whose answer is both right and certified at that radius."
+    "which abstains if the vote is too close. A clear vote proves a certificate: no change to "
+    "the image that is smaller than a stated size, the radius, can alter the answer. The certified "
+    "accuracy is the share of the images whose answer is both right and certified at that radius."
 )
 _NORMS = {
     1: "adds up the changes to all pixels",
@@ -179,8 +179,8 @@ def _limits(runs: Sequence[Certification]) -> Iterator[str]:
             "each answer depends on its own image alone, and that the model has not changed since."
         )
     yield (
-        "A certificate says nothing about other images, or about larger changes. Cropping, turning or "
-        "relighting a picture is usually a far larger change."
+        "A certificate says nothing about other images, or about larger changes. Cropping, "
+        "turning or relighting a picture is usually a far larger change."
     )
     yield "An interval assumes that the images were drawn independently from those of interest."
     if any(run.attack for run in runs):

@@ -39,7 +39,7 @@ def cover(
         "Owner": owner,
         "Examiner": examiner,
         "Suspect": suspect,
-        "Tested": tested and time_text(tested),
+        "Tested": time_text(tested) if tested else None,
         "Examiner's public key": signer,
     }
 

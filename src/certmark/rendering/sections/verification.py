@@ -60,11 +60,12 @@ def evidence_displays(name: str, result: Verification) -> Iterator[Display]:
         yield Table(f"{name}: each kind of evidence", caption, heads, rows, range(1, 2))
     if result.spread is not None:
         best = min(result.evidence, key=lambda each: each.log10_p, default=None)
+        source = SOURCES[best.kind if best else "answers"]
         caption = (
             "The bars show how well a model made without the mark agrees with the coins by chance. "
             "They are calculated exactly, not sampled from other models. The line is the suspect, "
             f"at {math.floor(result.spread.suspect * 10) / 10:.1f} standard deviations. This is "
-            f"the strongest comparison that was made, from {SOURCES[best.kind if best else 'answers']}."
+            f"the strongest comparison that was made, from {source}."
         )
         draw = partial(draw_spread, spread=result.spread, match=result.match)
         yield chart(f"{name}, against innocent models", caption, draw, 2.1)
@@ -96,13 +97,13 @@ def verdict_on(name: str, result: Verification) -> Verdict:
             f"where a match needs {result.alpha:g} ({needed}) or less.",
         )
     headline = f"{name} carries the watermark{_whose(result)}."
-    among = f" That allows for all {result.slots:,} sets of coins that were tried."
+    among = f" That allows for {result.slots:,} sets of coins having been tried."
     sources = " and ".join(SOURCES[each] for each in _matching(result))
     text = (
         f"The secret coin tosses that made the mark show in {sources}. The chance that a model "
         f"made without the mark would agree with them so well is at most {chance}, and a match "
         f"needs {needed} or less.{among * (result.slots > 1)} So the suspect depends on those "
-        "coins. The test does not show how it came to."
+        "coins, but the test does not show how that came about."
     )
     return Verdict("Match", "alert", headline, text)
 
@@ -174,7 +175,7 @@ def facts_of(result: Verification) -> dict[str, str | None]:
         "Hash of the model": result.suspect_sha256,
         "Watermark key's ID": result.key_id,
         "Scheme": result.scheme,
-        "Sets of coins tested": f"{result.slots:,}: the owner's, and one for each possible recipient"
+        "Sets of coins tested": f"{result.slots:,}: the owner's, and one for each copy allowed"
         if result.slots > 1
         else None,
         "p-value, at most": None if result.log10_p is None else p_value_text(result.log10_p),
