@@ -33,7 +33,8 @@ from certmark.watermark.schemes import scheme_of_key
 from certmark.watermark.transcript import Diverged, Turn
 from certmark.watermark.verify import VerifyResult, with_any_weights
 
-# Another processor rounds the weights of a few coins to the next level. See docs/exhibits.md.
+# Another processor may round a coin's weight to the next level. This is a generous allowance: on
+# the sample key, other BLAS kernels and 0.1% of noise in the features moved no p-value at all.
 _SLACK, _RELATIVE_SLACK = 0.1, 0.02  # of log10 p
 
 
