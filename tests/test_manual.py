@@ -103,7 +103,7 @@ def test_a_pages_examples_run_in_order(name, named_files, marked, data, tmp_path
     shutil.copy(authority.root, "roots.pem")
     if name == "exhibits":
         shutil.copy(marked.key, "owner.key")
-        certmark.export(marked.model, out="rival.onnx")
+        certmark.export(marked.model, out="rival.onnx", data=data)
     if name == "reports":
         shutil.copy(marked.key, "owner.key")
         certmark.attack(marked.model, marked.key, data, attacks=["none"], out="attacks.json")

@@ -101,8 +101,16 @@ def test_runs_are_not_compared_at_a_radius_that_only_one_was_asked_for(tmp_path)
 
     assert not compared([0.01], [0.375])
     table = compared([0.01], [0.01, 0.375])
-    assert (tmp_path / "r.html").read_text().count("not asked for") == 1
     assert ">0.01<" in table and "0.375" not in table
+
+
+def test_a_figure_at_a_radius_that_its_run_was_not_asked_for_says_so(tmp_path):
+    runs = [
+        certmark.certify(PLANE, DATA, radii=radii, out=tmp_path / name, **SETTINGS).out
+        for name, radii in {"a": [0.01], "b": [0.01, 0.375]}.items()
+    ]
+    page = certmark.report(runs, out=tmp_path / "r.html").out.read_text()
+    assert page.count("not asked for") == 1
 
 
 def test_copies_among_the_images_are_pointed_out(tmp_path):
