@@ -2,7 +2,7 @@
 
 python benchmarks/photos.py MODEL FOLDER --weights FILE --data DATA --test DATA
     [--attacks A...] [--with-scores A...] [--images DATA] [--outside DATA]
-    [--pretrained MODEL] [--fresh DATA] [--repeats N] [--innocents]
+    [--pretrained MODEL] [--fresh DATA] [--queries N] [--repeats N] [--innocents]
 
 DATA is the owner's, with a train and a val split. The cost is measured on --test, which `mark`
 never sees. Everything is kept in FOLDER, and a second run goes on from there.
@@ -64,7 +64,7 @@ def against_attacks(given, model, key):
             data,
             attacks=names,
             use_scores=scores,
-            queries=None if copies else PATTERN_QUERIES,
+            queries=None if copies else given.queries,
             out=given.folder / "attacks.json",
             seed=0,
             **{name: getattr(given, name) for name in ("images", "outside", "pretrained")},
@@ -115,6 +115,7 @@ def main():
         parser.add_argument(f"--{name}")
     parser.add_argument("--attacks", nargs="+")
     parser.add_argument("--with-scores", nargs="+")
+    parser.add_argument("--queries", type=int, default=PATTERN_QUERIES)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--innocents", action="store_true")
     given = parser.parse_args()

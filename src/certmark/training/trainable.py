@@ -88,12 +88,8 @@ class Trainable(Learner):
                     )
             return self(images), calls[-1] if calls else None
 
-    def result(self, share: float = 1.0) -> Classifier:
-        """The user's model, in its own precision, moved `share` of the way to these weights."""
+    def result(self) -> Classifier:
+        """The user's model, in its own precision, with these weights."""
         module = copy_of(self._classifier.module)
-        trained = self.module.state_dict()
-        for name, start in module.state_dict().items() if share != 1 else ():
-            if start.is_floating_point():
-                trained[name] = torch.lerp(start.float(), trained[name], share)
-        module.load_state_dict(trained)
+        module.load_state_dict(self.module.state_dict())
         return self._classifier.with_module(module)

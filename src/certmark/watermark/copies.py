@@ -21,7 +21,7 @@ from certmark.watermark.outlook import IN_THE_FILE, outlook
 from certmark.watermark.parts import has_weight_coins, shows_in_answers
 from certmark.watermark.preparing import prepare, untrained_arrays
 from certmark.watermark.scheme import USUAL_LOSS, Kind, Plan, Scheme
-from certmark.watermark.schemes.unlearning import Unlearning, kinds_of, reserved_coins
+from certmark.watermark.schemes.unlearning import kinds_of, reserved_coins
 from certmark.watermark.tracing import Evidence, Trace, trace, trace_weights
 from certmark.watermark.tuning import allowed_errors
 from certmark.watermark.verify import open_suspect
@@ -29,7 +29,7 @@ from certmark.watermark.verify import open_suspect
 _MOST_IMAGES, _MOST_PIXELS = 2000, 2**24  # 111 photos, so that a copy takes seconds
 _STRENGTHS = 1, 0.5, 0.25
 
-_SHARES = 0.9, 0.8, 0.7, 0.6, 0.45, 0.3
+_SHARES = 1, 0.9, 0.8, 0.7, 0.6, 0.45, 0.3
 _FAINTEST = *_STRENGTHS, 0.1
 LEARNT_PROBES, _FAINT_LOG10_P = 500, -6
 
@@ -65,80 +65,41 @@ class TrainedCopy:
         source: DataSource,
         trainer: Trainer,
     ) -> None:
-        self._method, self._is_default = method, isinstance(method, Unlearning)
+        self._method = method
         self._job, self._held_out = prepare(settings, original, source, trainer)
         self.depends_on = self._job.training
         self.shape: Shape | None = self._job.images.shape
 
     def select(self) -> Arrays:
-        arrays = self._method.select(self._job)
-        if self._is_default and not shows_in_answers(arrays):
-            raise InputError(
-                "the model has no layer that can carry a mark for queries; give --steps 0 to mark "
-                "only its weights"
-            )
-        return arrays
+        return self._method.select(self._job)
 
     def outlook(self, key: Key) -> str | None:
-        return outlook(key.arrays) if self._is_default else None
+        return None
 
     def embed(self, key: Key) -> Classifier:
         return self._method.embed(self._job, key)
 
     def check(self, marked: Classifier, key: Key, needed: float) -> Checked:
-        job, held_out = self._job, self._held_out
-        whole, share, (cost, answers) = marked, 1.0, self._cost(marked)
-        if self._is_default and cost > job.max_loss:
-            for share, marked in self._fainter(whole, key):  # noqa: B007
-                cost, answers = self._cost(marked)
-                if cost <= job.max_loss:
-                    break
-        traces = self._examine(marked, key)
+        return self._checked(marked, key, needed, *self._cost(marked))
+
+    def _checked(
+        self, marked: Classifier, key: Key, needed: float, cost: float, answers: Indices
+    ) -> Checked:
+        job, traces = self._job, self._examine(marked, key)
         kind = min(traces, key=lambda each: traces[each].log10_p or 0)
-        found, figures, notes = traces[kind], self._figures(answers), list[str]()
-        if share < 1:
-            notes.append(
-                f"to keep to --max-loss on the reported images, the mark is {share:.0%} as strong, "
-                "so their figure flatters it a little"
-            )
+        found, figures = traces[kind], self._figures(answers)
         failure = _weakness(found, needed, "try more --steps")
-        if failure and self._is_default:
-            # Unless the training fell short, it is the limit on the loss that kept the mark faint.
-            at_first = self._examine(whole, key) if share < 1 else traces
-            by_hand = job.settings.steps or job.settings.rate or "private" in traces
-            if not by_hand or any(not _weakness(each, needed, "") for each in at_first.values()):
-                failure = f"within --max-loss {job.max_loss:g}, queries barely show the mark"
-                if has_weight_coins(key.arrays):
-                    notes.append(f"{failure}; its file does, and a larger loss would help")
-                    failure = None
-        faint = (e for e in ("memorised", "learnt") if e in traces and e != kind)
-        notes += [
-            f"the {each} coins came out faint in this model, so do not count on them"
-            for each in faint
-            if _weakness(traces[each], _FAINT_LOG10_P, "")
-        ]
         if cost > job.max_loss and (found.log10_p is not None or job.settings.max_loss is not None):
             failure = f"marking cost {cost:.2%}, more than --max-loss {job.max_loss:g} allows"
         if found.log10_p is None:
             figures["score_before"] = self._examine(job.model, key)[kind].score
-        if self._is_default and any(reserved_coins(key.arrays, e) for e in kinds_of(key.arrays)):
-            (reserved,) = self._examine(marked, key, reserve=True).values()
-            figures["reserve_log10_p"] = reserved.log10_p
         if has_weight_coins(key.arrays):
             traces["weights"] = trace_weights(key, marked, [key.slot])
             figures["weights_log10_p"] = traces["weights"].log10_p
         proved = ((name, each.log10_p) for name, each in traces.items())
         figures["evidence"] = tuple(Evidence(name, p) for name, p in proved if p is not None)
-        if held_out.from_training:
-            notes.append("the data has no test split, so these images may have been trained on")
-        return Checked(marked, kind, found, failure, figures, tuple(notes))
-
-    def _fainter(self, marked: Classifier, key: Key) -> Iterator[tuple[float, Classifier]]:
-        """Each with its share of the mark. In the end only the coins in the weights are left."""
-        for share in _SHARES:
-            yield share, part_way(self._job.model, marked, share)
-        for strength in _FAINTEST:
-            yield 0, with_coins(self._job.model, key, strength)
+        notes = ("the data has no test split, so these images may have been trained on",)
+        return Checked(marked, kind, found, failure, figures, notes * self._held_out.from_training)
 
     def _cost(self, model: Classifier) -> tuple[float, Indices]:
         """The accuracy lost on the reported images, or without labels that which is expected."""
@@ -171,6 +132,62 @@ class TrainedCopy:
             plan = replace(plan, probes=LEARNT_PROBES) if learnt else plan
             traces[plan.kind] = trace(self._method, key, suspect, plan, [key.slot])
         return traces
+
+
+class DefaultCopy(TrainedCopy):
+    """Of the default scheme, whose mark is made fainter when it costs too much."""
+
+    def select(self) -> Arrays:
+        if not shows_in_answers(arrays := super().select()):
+            raise InputError(
+                "the model has no layer that can carry a mark for queries; give --steps 0 to mark "
+                "only its weights"
+            )
+        return arrays
+
+    def outlook(self, key: Key) -> str:
+        return outlook(key.arrays)
+
+    def check(self, marked: Classifier, key: Key, needed: float) -> Checked:
+        limit = self._job.max_loss
+        for left, model in self._ever_fainter(marked, key):  # noqa: B007
+            if (measured := self._cost(model))[0] <= limit:
+                break
+        checked = self._checked(model, key, needed, *measured)
+        failure, figures = checked.failure, dict(checked.figures)
+        flatters = (
+            f"to keep to --max-loss on the reported images, {left}, so their figure flatters it a "
+            "little"
+        )
+        notes = [flatters] * (model is not marked)
+        shown = {each.kind: each.log10_p for each in figures["evidence"]}
+        if failure and measured[0] <= limit:
+            # Unless the training fell short, it is the limit on the loss that kept the mark faint.
+            by_hand = self._job.settings.steps or self._job.settings.rate or "private" in shown
+            if not by_hand or (model is not marked and self._took(marked, key, needed)):
+                failure = f"within --max-loss {limit:g}, queries barely show the mark"
+                if "weights" in shown:
+                    notes.append(f"{failure}; its file does, and a larger loss would help")
+                    failure = None
+        notes += [
+            f"the {each} coins came out faint in this model, so do not count on them"
+            for each, log10_p in shown.items()
+            if each in {"memorised", "learnt"} - {checked.kind} and log10_p > _FAINT_LOG10_P
+        ]
+        if any(reserved_coins(key.arrays, each) for each in kinds_of(key.arrays)):
+            (reserved,) = self._examine(model, key, reserve=True).values()
+            figures["reserve_log10_p"] = reserved.log10_p
+        return replace(checked, failure=failure, figures=figures, notes=(*notes, *checked.notes))
+
+    def _ever_fainter(self, marked: Classifier, key: Key) -> Iterator[tuple[str, Classifier]]:
+        """Each with what is left of the mark, in words."""
+        for share in _SHARES:
+            yield f"the mark is {share:.0%} as strong", part_way(self._job.model, marked, share)
+        for strength in _FAINTEST:
+            yield "only the weights' coins are kept", with_coins(self._job.model, key, strength)
+
+    def _took(self, model: Classifier, key: Key, needed: float) -> bool:
+        return any(not _weakness(each, needed, "") for each in self._examine(model, key).values())
 
 
 class UntrainedCopy:

@@ -18,7 +18,7 @@ from certmark.watermark.probes import Probes
 from certmark.watermark.scheme import Weights
 
 _LEVELS = 8  # whole-number weights make the tail exact; finer ones would add little
-_MIXES = (1, 0), (0, 1), (1, 1)  # of single and broad coins
+MIXES = (1, 0), (0, 1), (1, 1)  # of two sets of coins: each alone, and both
 
 
 def weigh(
@@ -48,14 +48,14 @@ def weigh(
     statistics = []
     for first, shown in zip(of_singles, of_broad, strict=True):
         if first is not None and shown is not None:
-            first, second = _unit(first), _unit(offsets.subset(answered).weights(shown[answered]))
-            statistics += [_whole(np.append(one * first, other * second)) for one, other in _MIXES]
+            first, second = unit(first), unit(offsets.subset(answered).weights(shown[answered]))
+            statistics += [_whole(np.append(one * first, other * second)) for one, other in MIXES]
     return statistics
 
 
 def count_statistics(*, scores: bool, broad: bool) -> int:
     """The most that `weigh` gives."""
-    return (1 + scores) * (len(_MIXES) if broad else 1)
+    return (1 + scores) * (len(MIXES) if broad else 1)
 
 
 def label_margins(labels: Indices, towards: Indices, away: Indices) -> Reals:
@@ -77,7 +77,7 @@ def _logit_margins(answers: Answers, towards: Indices, away: Indices) -> Reals |
     return margins
 
 
-def _unit(weights: Reals) -> Reals:
+def unit(weights: Reals) -> Reals:
     return weights / max(float(np.linalg.norm(weights)), 1e-300)
 
 

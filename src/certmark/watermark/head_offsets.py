@@ -14,6 +14,7 @@ from certmark.errors import CertmarkError
 from certmark.models.conversion import to_onnx
 from certmark.models.last_layer import LastLayer, Table
 from certmark.randomness import derive_seed
+from certmark.stats.densities import Reals
 from certmark.watermark.learnt import Learnt
 from certmark.watermark.parts import short_digests
 from certmark.watermark.scheme import Job
@@ -21,6 +22,8 @@ from certmark.watermark.scheme import Job
 MOST_IMAGES = 768
 # From 12 to 48 components, a MobileNet that was trained on a ViT's scores showed about as much.
 _USUAL_COINS, _FEWEST_COMPONENTS, _MOST_COMPONENTS, _LONGEST_CODE = 256, 24, 96, 16
+# Chosen at 128 pixels, where class components cost a quarter as much accuracy for their size.
+_CLASS_GAIN, _CLASS_RIDGE = 3, 10
 _FEWEST_COINS = 48
 _MOST_CLASS_MEANS = 32
 _LARGEST_GRAPH, _PICTURES_BYTES = 700_000_000, 80_000_000
@@ -60,10 +63,21 @@ def lay_out(job: Job) -> Learnt | None:
     projection -= known @ (slopes @ projection)
     # One component is given up for a mean of 0, which needs no bias: a layer may lack one.
     projection = projection @ np.linalg.svd((centre @ projection)[None])[2][1:].T
+    of_classes = _class_components(features, codes[labels])
+    projection = np.c_[_CLASS_GAIN * of_classes, projection / (features @ projection).std()]
     projection /= math.sqrt(np.square(features @ projection).sum(1).mean())
     codes /= math.sqrt(np.square(codes).sum(1).mean())
     held: list[Table] = [each.astype(np.float32) for each in (means, projection, codes)]
     return Learnt(layer, held[0], held[1], held[2], _pictures(job), short_digests(job.private))
+
+
+def _class_components(features: Reals, codes: Reals) -> Reals:
+    """A ridge regression of the images' class codes. So heavy a ridge keeps to the features that
+    any network has."""
+    gram = features @ features.T
+    gram += _CLASS_RIDGE * len(features) * features.var(0).mean() * np.eye(len(gram))
+    slopes = features.T @ np.linalg.solve(gram, codes - codes.mean(0))
+    return np.asarray(slopes / max((features @ slopes).std(), 1e-9))
 
 
 def _pictures(job: Job) -> NDArray[np.uint8]:

@@ -1,8 +1,9 @@
 """Learnt coins: a small offset to the logits, which a model that is trained on answers learns too.
 
-Each coin is the sign of one pattern of offsets, which is linear in the model's features. The key
-holds the unmarked model, so the test can ask about any images, and see what is left of the
-suspect's answers once the unmarked model's are regressed out.
+Each coin is the sign of one pattern of offsets, which is linear in a component of the model's
+features. The *class components* say which class an image is like, and any copy learns those. The
+others are what the classes leave unexplained. The key holds the unmarked model, so the test can ask
+about any images, and compare the suspect's answers with the unmarked model's.
 """
 
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from certmark.models.last_layer import LastLayer, Table
 from certmark.models.spec import Spec
 from certmark.stats.densities import Reals
 from certmark.watermark.alignment import ClassMap
+from certmark.watermark.evidence import MIXES, unit
 from certmark.watermark.key import Arrays
 from certmark.watermark.parts import has_learnt
 from certmark.watermark.patterns import centred_scores
@@ -30,6 +32,7 @@ PROBES = 2000
 
 _MOST_REGRESSORS, _PROBES_PER_REGRESSOR = 64, 4
 _UNMOVED = 0.1  # the correlation by which a class must gain to change places
+_RIDGE = 0.1  # of the mean eigenvalue, for classes that few probes show
 _SIMPLE = "class_means", "projection", "codes", "pictures", "private"
 
 
@@ -39,7 +42,7 @@ class Learnt:
     class_means: Table
     """Of the features. A copy's own logits are much like the likeness to these."""
     projection: Table
-    """From the features to the components that the offsets are linear in."""
+    """From the features to the components: one class component for each code, then the others."""
     codes: Table
     """From a few numbers to an offset for each class."""
     pictures: NDArray[np.uint8]
@@ -94,14 +97,21 @@ class Learnt:
         signs = np.where(heads, 1, -1).reshape(self.codes.shape[1], -1)
         return np.asarray(self.codes @ signs @ self.projection.T, np.float32)
 
-    def shown(
-        self, answers: Answers, features: Table, components: Table, unmoved: ClassMap
-    ) -> list[Reals]:
-        """From the labels, and then any scores: how much of each component each code follows."""
+    def weigh(self, answers: Answers, features: Table, unmoved: ClassMap) -> list[Reals]:
+        """How strongly the labels, and then any scores, suggest heads."""
+        of_classes, others = np.hsplit(features @ self.projection, [self.codes.shape[1]])
+        statistics = []
+        for compared in self.compare(answers, features, unmoved):
+            first, second = unit(compared.confusions(of_classes)), unit(compared.follows(others))
+            statistics += [np.hstack([a * first, b * second]).ravel() for a, b in MIXES]
+        return statistics or [np.zeros(self.coins)]
+
+    def compare(self, answers: Answers, features: Table, unmoved: ClassMap) -> list["Comparison"]:
+        """Of the labels, and then of any scores. None, if too few images were answered."""
         given = np.flatnonzero(answers.labels != REFUSED)
-        answers, features, components = answers[given], features[given], components[given]
         if len(given) < 2 * _PROBES_PER_REGRESSOR:
-            return [np.zeros((self.codes.shape[1], components.shape[1]))]
+            return []
+        answers, features = answers[given], features[given]
         logits = self.layer.logits(features).astype(np.float64)
         chances, varied = softmax(logits, 1), np.argsort(-logits.var(0))[:_MOST_REGRESSORS]
         best = (logits.argmax(1)[:, None] == np.arange(logits.shape[1])).astype(np.float64)
@@ -114,25 +124,74 @@ class Learnt:
         )
         basis = _leading(expected, min(_MOST_REGRESSORS, len(given) // _PROBES_PER_REGRESSOR))
         numbers = np.flatnonzero(np.bincount(answers.labels.clip(0)))
-        tables = [(answers.labels[:, None] == numbers, numbers, chances)]
+        tables = [((answers.labels[:, None] == numbers).astype(np.float64), numbers, best, chances)]
         if answers.logits is not None:
-            numbers = np.arange(answers.width)
-            tables.append(
-                (centred_scores(answers), numbers, logits - logits.mean(1, keepdims=True))
-            )
-        shown, places = [], dict(enumerate(unmoved))
-        for table, numbers, own in tables:
-            theirs, ours = _paired(table, own, [places.get(e) for e in numbers.tolist()])
-            rest = table[:, theirs] - table[:, theirs].mean(0)
-            rest = (rest - basis @ (basis.T @ rest)) @ self.codes[ours]
-            lengths = np.linalg.norm(rest, axis=1, keepdims=True)
-            if (limit := np.quantile(lengths, 0.98)) < 1e-4 * table.std() + 1e-12:  # only rounding
-                rest, limit = 0 * rest, 1
-            rest /= np.maximum(limit, lengths)
-            spread = rest.T @ rest
-            spread += (np.trace(spread) / len(spread) + 1e-12) * np.eye(len(spread))
-            shown.append(np.linalg.solve(spread, rest.T @ (components - components.mean(0))))
-        return shown
+            logits -= logits.mean(1, keepdims=True)
+            tables.append((centred_scores(answers), np.arange(answers.width), logits, logits))
+        compared, places = [], dict(enumerate(unmoved))
+        for table, numbers, own, smooth in tables:
+            theirs, ours = _paired(table, smooth, [places.get(e) for e in numbers.tolist()])
+            tied = table[:, theirs], own[:, ours], self.codes[ours]
+            compared.append(Comparison(given, *tied, basis, are_scores=own is logits))
+        return compared
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A suspect's answers beside the unmarked model's, with a column for each class of both."""
+
+    rows: Indices
+    """The probes that were answered."""
+    theirs: Reals
+    ours: Reals
+    codes: Table
+    expected: Reals
+    """An orthonormal basis for what an innocent model's answers would follow."""
+    are_scores: bool
+
+    def follows(self, components: Table) -> Reals:
+        """How much of each component each code follows, beyond what is expected."""
+        rest = _centred(self.theirs)
+        rest = self._clipped((rest - self.expected @ (self.expected.T @ rest)) @ self.codes)
+        spread = rest.T @ rest
+        spread += (np.trace(spread) / len(spread) + 1e-12) * np.eye(len(spread))
+        return np.linalg.solve(spread, rest.T @ _centred(components[self.rows]))
+
+    def confusions(self, components: Table) -> Reals:
+        """The same for class components, which `expected` would take out.
+
+        A copy errs, but on average not among the images that it takes for one class. So its own
+        probabilities are instruments for the regression, which its errors then do not bias.
+        """
+        theirs, ours, components = map(_centred, (self.theirs, self.ours, components[self.rows]))
+        if not self.are_scores:
+            rest = theirs - ours * np.vdot(theirs, ours) / (np.vdot(ours, ours) + 1e-30)
+            return np.asarray((rest.round(9) @ self.codes).T @ components)
+        scale = np.vdot(theirs, ours) / (np.vdot(theirs, theirs) + 1e-30)
+        if not scale > 0:
+            return np.zeros((components.shape[1],) * 2)
+        instruments = _centred(softmax(scale * self.theirs, 1)) @ self.codes
+        moments = instruments.T @ components
+        ridge = _RIDGE * np.square(moments).sum() / len(moments) + 1e-30
+        slopes = np.linalg.solve(moments.T @ moments + ridge * np.eye(len(moments)), moments.T)
+        found, temperature = (
+            slopes @ instruments.T @ each
+            for each in (self._clipped((theirs - ours / scale) @ self.codes), ours @ self.codes)
+        )
+        found -= temperature * np.vdot(found, temperature) / (np.square(temperature).sum() + 1e-30)
+        limit = np.quantile(np.abs(found), 0.75)
+        return np.asarray(found.clip(-limit, limit).T)
+
+    def _clipped(self, rest: Reals) -> Reals:
+        """No few probes outweigh the others, and rounding errors count for nothing."""
+        lengths = np.linalg.norm(rest, axis=1, keepdims=True)
+        if (usual := np.quantile(lengths, 0.98)) < 1e-4 * self.theirs.std() + 1e-12:
+            return 0 * rest
+        return np.asarray(rest / np.maximum(usual, lengths))
+
+
+def _centred(table: NDArray[np.floating]) -> Reals:
+    return np.asarray(table - table.mean(0), np.float64)
 
 
 def _leading(blocks: tuple[NDArray[np.floating], ...], count: int) -> Reals:

@@ -14,7 +14,7 @@ from certmark.settings import job
 from certmark.settings.watermark import MarkSettings
 from certmark.training.loop import checked_rate
 from certmark.training.trainer import Trainer
-from certmark.watermark.copies import Checked, TrainedCopy, UntrainedCopy
+from certmark.watermark.copies import Checked, DefaultCopy, TrainedCopy, UntrainedCopy
 from certmark.watermark.copy_files import check_copy_output, save_copy, unmarked_in_the_way
 from certmark.watermark.in_weights import coins_carried, holds_unmarked
 from certmark.watermark.key import Key
@@ -24,6 +24,7 @@ from certmark.watermark.preparing import images_given, trains, weights_sha256
 from certmark.watermark.recipients import as_issued, enrolled, recipient_name, with_recipient
 from certmark.watermark.scheme import USUAL_RATE
 from certmark.watermark.schemes import choose_scheme
+from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.tracing import SCORE_NAMES, Evidence
 from certmark.watermark.verify import key_notes
 
@@ -128,8 +129,9 @@ def mark(settings: MarkSettings) -> MarkResult:
     reused = group.from_leader(file.path.exists)
     group.from_leader(lambda: read_key().id if reused else check_output(file.path))
     trainer = Trainer(original.runtime.device, seed, path, group)
+    with_images = DefaultCopy if isinstance(method, Unlearning) else TrainedCopy
     copy = (
-        TrainedCopy(method, settings, original, source, trainer)
+        with_images(method, settings, original, source, trainer)
         if trained and source
         else UntrainedCopy(settings, original, source, model_sha256)
     )

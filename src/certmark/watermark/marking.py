@@ -81,8 +81,8 @@ def embed_coins(job: Job, key: Key) -> Classifier:
     marked = _with_patterns(job, key, start, plaids, allowance, steps) if plaids else start
     if offsets is None:
         return marked
-    edit = leader(lambda: allowance.edit_for(marked, offsets))
-    return offsets.layer.added(marked, job.settings.tilt * edit)
+    edit = leader(lambda: allowance.edit_for(marked, offsets, job.settings.tilt))
+    return offsets.layer.added(marked, edit)
 
 
 def _with_patterns(

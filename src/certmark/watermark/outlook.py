@@ -14,13 +14,15 @@ def outlook(arrays: Arrays) -> str:
         "in the answers of a copy that was tuned or given other classes, though a thief who turns "
         "away or unlearns odd images can hide it there": patterns,
         "in the scores of a copy that keeps its last layer": learnt and not patterns,
+        "in the scores of a model that was trained on its scores, if you give verify other images "
+        "of the task as --images": learnt and not broad,
         "to private probes, which a URL is sent only with --send-private, in a copy that was tuned "
         "or pruned" + ", or a model that was trained on its labels" * broad: private,
     }
     fails = {
         "in the answers of a copy with a new last layer": not patterns,
         "in a model that was distilled from it": not (learnt or broad),
-        "more than faintly in a model that was distilled from it": learnt and not broad,
+        "more than faintly in a model that was trained on its labels alone": learnt and not broad,
     }
     will, will_not = ("; ".join(filter(each.get, each)) for each in (shows, fails))
     return f"the mark will show {will}" + f". It is not expected to show {will_not}" * bool(

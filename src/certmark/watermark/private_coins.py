@@ -13,6 +13,7 @@ from certmark.data.images import Images
 from certmark.models.classifier import Classifier
 from certmark.progress import log
 from certmark.training.trainable import Trainable
+from certmark.watermark.cost import part_way
 from certmark.watermark.embed import Effort, embed
 from certmark.watermark.key import Key
 from certmark.watermark.offsets import TotalOffset, amplitude_for, lay_out
@@ -64,15 +65,17 @@ def embed_private(job: Job, key: Key, parts: Parts) -> Classifier:
     floor, aim = (before - allowed_errors(job.max_loss * e, job.tuning) for e in (1, clarity))
     candidates = []
     for effort in Effort(settings.steps or usual_steps(len(probes), broad), job.rate).ladder():
-        network = embed(job, probes, effort, key, offset)
-        trial = group.from_leader(partial(best_share, network, probes, count, job.tuning, aim))
-        candidates.append((trial, network))
+        trained = embed(job, probes, effort, key, offset).result()
+        trial = group.from_leader(
+            partial(best_share, model, trained, probes, count, job.tuning, aim)
+        )
+        candidates.append((trial, trained))
         if trial.strong and trial.right >= floor:
             break
         fault = "costly" if trial.strong else "weak"
         log.info("After %d steps the mark is too %s", effort.steps, fault)
-    trial, network = max(candidates, key=lambda candidate: candidate[0].merit(floor))
-    return network.result(trial.share)
+    trial, trained = max(candidates, key=lambda candidate: candidate[0].merit(floor))
+    return part_way(model, trained, trial.share)
 
 
 def usual_steps(single: int, broad: int) -> int:

@@ -133,17 +133,18 @@ class LearntTest:
 
     def finding(self, suspect: Suspect, sent: int) -> Finding:
         own, features, answers = self._learnt, self._features(sent), suspect.latest(sent)
-        first_coin, components = learnt.FIRST_COIN, features @ own.projection
+        count = max(answers.width, int(answers.labels.max()) + 1)
+        classes = unmoved(count, len(own.codes), suspect.names, class_names_of(self.arrays))
         # A key with broad coins has no other offsets, so those are looked for on these probes.
         if broad := Parts.of(self.arrays).broad if has_probes(self.arrays) else None:
-            own, first_coin = replace(own, codes=broad.codes), Parts.of(self.arrays).single.coins
             components = broad.components(self._views.subset(slice(sent)), features)
-        count = max(answers.width, int(answers.labels.max()) + 1)
-        names = suspect.names, class_names_of(self.arrays)
-        shown = own.shown(answers, features, components, unmoved(count, len(own.codes), *names))
-        statistics = [each.ravel() for each in shown]
-        if broad:
-            statistics = [broad.basis.reshape(broad.coins, -1) @ each for each in statistics]
+            compared = replace(own, codes=broad.codes).compare(answers, features, classes)
+            basis = broad.basis.reshape(broad.coins, -1)
+            statistics = [basis @ each.follows(components).ravel() for each in compared]
+            statistics = statistics or [np.zeros(broad.coins)]
+            first_coin = Parts.of(self.arrays).single.coins
+        else:
+            statistics, first_coin = own.weigh(answers, features, classes), learnt.FIRST_COIN
         return Finding(
             statistics=tuple(statistics),
             guesses=np.sign(statistics[-1]),

@@ -21,6 +21,7 @@ _FOR_PATTERNS, _FOR_BOTH, _FOR_OFFSETS = 0.3, 0.4, 0.1
 _LEAST_SHARE, _FOR_LEAST_SHARE = 0.75, 0.6
 # Of the logits' spread, at the usual loss. It binds where the images show no close calls.
 _LARGEST_CHANGE = 0.2
+_RIDGE = 1.0  # with fewer images than components, little is undone
 _PRIVATE_LOST, _CLEAR_WEIGHTS, _HALVINGS = 0.01, -25, 4
 
 
@@ -59,15 +60,21 @@ class Allowance:
             share /= 2
         return share
 
-    def edit_for(self, model: Classifier, offsets: Learnt) -> Table:
-        """Of the last layer. The offsets get what the `model`'s patterns have left."""
+    def edit_for(self, model: Classifier, offsets: Learnt, tilt: float) -> Table:
+        """Of the last layer. It first undoes what the other coins did along the offsets'
+        components, which would drown them. They then get what is left of the loss."""
         costs, heads = self._costs, self._key.heads(FIRST_COIN + offsets.coins)[FIRST_COIN:]
+        features = offsets.layer.features(self._images)
+        logits = costs.logits if model is self._start else logits_of(model, self._images)
+        components, drift = features @ offsets.projection, logits - offsets.layer.logits(features)
+        gram = components.T @ components
+        gram += _RIDGE * np.trace(gram) / len(components) * np.eye(len(gram), dtype=np.float32)
+        drift -= drift.mean(1, keepdims=True)
+        undoing = -(offsets.projection @ np.linalg.solve(gram, components.T @ drift)).T
         edit = offsets.change(heads)
-        before = costs.logits if model is self._start else logits_of(model, self._images)
-        change = before - costs.logits
-        unit = logits_of(offsets.layer.added(model, edit), self._images) - before
+        change, unit = logits - costs.logits + features @ undoing.T, features @ edit.T
         loss = max(_FOR_BOTH * self._loss, costs.expected(change) + _FOR_OFFSETS * self._loss)
         amplitude = largest(
             lambda each: costs.expected(change + each * unit) <= loss, self._most / costs.size(unit)
         )
-        return amplitude * edit
+        return np.asarray(undoing + tilt * amplitude * edit, np.float32)

@@ -1,10 +1,7 @@
 """Trading the mark's strength against accuracy, on images that the result is not reported on."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +10,7 @@ from certmark.data.images import Images
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.stats.binomial import upper_tail
-
-if TYPE_CHECKING:
-    from certmark.training.trainable import Trainable
+from certmark.watermark.cost import part_way
 
 _SHARES = 1.0, 0.9, 0.8, 0.7, 0.6
 _WELL_LEARNT = 0.9
@@ -63,11 +58,13 @@ class Trial:
         return self.learnt, self.strong, min(self.right, floor), int(self.followed.sum())
 
 
-def best_share(network: Trainable, probes: Images, usual: int, tuning: Images, floor: int) -> Trial:
+def best_share(
+    start: Classifier, trained: Classifier, probes: Images, usual: int, tuning: Images, floor: int
+) -> Trial:
     """Steps back towards the original weights until accuracy is at `floor`, or the mark fades."""
     trials = []
     for share in _SHARES:
-        model = network.result(share)
+        model = part_way(start, trained, share)
         followed = Client(model).answers(probes).labels == probes.labels
         trials.append(trial := Trial(share, followed, usual, count_right(model, tuning)))
         if trial.right >= floor or trial.learnt < 1:
