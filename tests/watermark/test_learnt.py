@@ -22,6 +22,7 @@ LEARNT = Learnt(
     CODES,
     None,
     None,
+    of_classes=CLASSES - 1,
 )
 HEADS = RANDOM.random(LEARNT.coins) < 0.5
 

@@ -308,6 +308,7 @@ def looping_graph():
         ("patterns_size", np.array([10**6, 10**6])),
         ("learnt_graph", np.frombuffer(b"junk", np.uint8)),
         ("learnt_graph", np.frombuffer(looping_graph(), np.uint8)),
+        ("learnt_of_classes", np.array([3])),
         ("learnt_codes", np.ones((2, 2), np.float32)),
     ],
 )
@@ -328,6 +329,20 @@ def test_with_no_tilt_a_graph_is_marked_in_its_weights_and_says_so(original, tmp
     )
     result = certmark.mark(graph.out, DATA, key=tmp_path / "key", tilt=0)
     assert "queries barely show" in str(result.notes) and result.weights_log10_p < -100
+
+
+def test_the_clipped_scores_of_a_very_sure_model_are_not_taken_for_the_marks_doing(
+    original, tmp_path
+):
+    with torch.no_grad():
+        features = original[:-1](torch.from_numpy(to_batch(DATA["val"][0])))
+        last = nn.Linear(128, 1)
+        last.weight.copy_(original[-1].weight[:1] * 12 / original[-1](features)[:, 0].std())
+        last.bias.copy_(-(features @ last.weight.T).quantile(0.3))
+    model = certmark.load_model(nn.Sequential(original[:-1], last, nn.Sigmoid()), input_shape=SHAPE)
+    graph = certmark.export(model, out=tmp_path / "a.onnx")
+    result = certmark.mark(graph.out, DATA["val"][0], key=tmp_path / "key", tilt=0, max_loss=0.2)
+    assert result.agreement > 0.98
 
 
 class Cosine(nn.Module):

@@ -107,14 +107,15 @@ def lack_of_coins(claim: Claim, chain: Chain, suspect: Suspect, alpha: float) ->
         return None
     coins = max(usual_coins(arrays, each) for each in kinds)
     broad = "private" in kinds and Parts.of(arrays).broad is not None
-    if coins >= (fewest := _fewest_coins(claim, chain, alpha, len(kinds), broad=broad)):
+    mixed = broad or ("learnt" in kinds and any(arrays.get("learnt_of_classes", [0])))
+    if coins >= (fewest := _fewest_coins(claim, chain, alpha, len(kinds), mixed=mixed)):
         return None
     return f"this --alpha and --registrations need {fewest} coins, and the mark has {coins}"
 
 
-def _fewest_coins(claim: Claim, chain: Chain, alpha: float, tests: int, *, broad: bool) -> int:
+def _fewest_coins(claim: Claim, chain: Chain, alpha: float, tests: int, *, mixed: bool) -> int:
     needed = needed_log10_p(alpha, claim.terms.slots, chain.registrations, tests)
-    return fewest_coins(needed, count_statistics(scores=not claim.terms.labels_only, broad=broad))
+    return fewest_coins(needed, count_statistics(scores=not claim.terms.labels_only, mixed=mixed))
 
 
 def committed_plans(
@@ -126,7 +127,7 @@ def committed_plans(
     if not suspect.can_be_asked(arrays):
         return []
     kinds, plans = kinds_of(arrays, suspect.may_see_private), []
-    fewest = partial(_fewest_coins, claim, chain, alpha, broad=False)
+    fewest = partial(_fewest_coins, claim, chain, alpha, mixed=False)
     if any(reserved_coins(arrays, each) >= fewest(len(kinds) + 1) for each in kinds):
         plans = method.plans(arrays, suspect, replace(plan, reserve=True, probes=None))
     left = None if plan.probes is None else plan.probes - sum(each.probes or 0 for each in plans)

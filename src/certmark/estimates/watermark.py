@@ -64,7 +64,7 @@ def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
         _lay_out(job, rehearsal)
     if private:
         _private(job, small, replace(key, arrays=held), rehearsal)
-    asked = len(job.reported) + len(job.tuning) + 4 * len(job.held_out) + 2 * LEARNT_PROBES
+    asked = len(job.reported) + len(job.tuning) + 5 * len(job.held_out) + 2 * LEARNT_PROBES
     if has_weights(model) and can_memorise(model, sample):
         whole = Patterns.of(held) or Patterns.choose(
             images.shape, 2, *pattern_counts(distinct), b""

@@ -53,9 +53,9 @@ def weigh(
     return statistics
 
 
-def count_statistics(*, scores: bool, broad: bool) -> int:
-    """The most that `weigh` gives."""
-    return (1 + scores) * (len(MIXES) if broad else 1)
+def count_statistics(*, scores: bool, mixed: bool) -> int:
+    """The most that a test has. It is `mixed` if it has two sets of coins."""
+    return (1 + scores) * (len(MIXES) if mixed else 1)
 
 
 def label_margins(labels: Indices, towards: Indices, away: Indices) -> Reals:

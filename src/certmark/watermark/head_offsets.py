@@ -63,12 +63,15 @@ def lay_out(job: Job) -> Learnt | None:
     projection -= known @ (slopes @ projection)
     # One component is given up for a mean of 0, which needs no bias: a layer may lack one.
     projection = projection @ np.linalg.svd((centre @ projection)[None])[2][1:].T
-    of_classes = _class_components(features, codes[labels])
-    projection = np.c_[_CLASS_GAIN * of_classes, projection / (features @ projection).std()]
+    # With one code, a class component would change only the temperature, which cannot be read.
+    if of_classes := codes.shape[1] * (codes.shape[1] > 1):
+        gain = _CLASS_GAIN * (features @ projection).std()
+        projection = np.c_[gain * _class_components(features, codes[labels]), projection]
     projection /= math.sqrt(np.square(features @ projection).sum(1).mean())
     codes /= math.sqrt(np.square(codes).sum(1).mean())
     held: list[Table] = [each.astype(np.float32) for each in (means, projection, codes)]
-    return Learnt(layer, held[0], held[1], held[2], _pictures(job), short_digests(job.private))
+    private = short_digests(job.private)
+    return Learnt(layer, held[0], held[1], held[2], _pictures(job), private, of_classes)
 
 
 def _class_components(features: Reals, codes: Reals) -> Reals:

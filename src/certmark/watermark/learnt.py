@@ -42,19 +42,22 @@ class Learnt:
     class_means: Table
     """Of the features. A copy's own logits are much like the likeness to these."""
     projection: Table
-    """From the features to the components: one class component for each code, then the others."""
+    """From the features to the components that the offsets are linear in."""
     codes: Table
     """From a few numbers to an offset for each class."""
     pictures: NDArray[np.uint8]
     """What is asked about by default. Anyone may see them."""
     private: NDArray[np.uint8]
     """A few bytes of each private image's hash, so that none is sent by mistake."""
+    of_classes: int = 0
+    """So many of the first components are class components: one for each code, or none."""
 
     def arrays(self) -> Arrays:
         texts = {"graph": self.layer.graph, "spec": self.layer.spec.model_dump_json().encode()}
         held: dict[str, NDArray[Any]] = {"weight": self.layer.weight, "bias": self.layer.bias}
         held |= {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
         held |= {name: getattr(self, name) for name in _SIMPLE}
+        held["of_classes"] = np.array([self.of_classes])
         return {f"learnt_{name}": array for name, array in held.items()}
 
     @classmethod
@@ -65,7 +68,9 @@ class Learnt:
             spec = Spec.model_validate_json(arrays["learnt_spec"].tobytes())
             graph, weight, bias = (arrays[f"learnt_{each}"] for each in ("graph", "weight", "bias"))
             layer = LastLayer(graph.tobytes(), spec, weight, bias)
-            held = cls(layer, *(arrays[f"learnt_{name}"] for name in _SIMPLE))
+            (of_classes,) = map(int, arrays.get("learnt_of_classes", [0]))
+            simple: dict[str, Any] = {name: arrays[f"learnt_{name}"] for name in _SIMPLE}
+            held = cls(layer, **simple, of_classes=of_classes)
             (classes, width), tables = (
                 weight.shape,
                 (held.class_means.T, held.projection, held.codes),
@@ -75,6 +80,8 @@ class Learnt:
                 [each.shape[:-1] for each in tables] == [(width,), (width,), (classes,)]
                 and bias.shape == (classes,)
                 and 0 < held.coins <= MOST_COINS
+                and of_classes in (0, held.codes.shape[1])
+                and of_classes < held.projection.shape[1]
                 and held.pictures.shape[1:2] == held.shape[:1]
                 and held.pictures.ndim == 4
                 and held.pictures.size
@@ -99,10 +106,14 @@ class Learnt:
 
     def weigh(self, answers: Answers, features: Table, unmoved: ClassMap) -> list[Reals]:
         """How strongly the labels, and then any scores, suggest heads."""
-        of_classes, others = np.hsplit(features @ self.projection, [self.codes.shape[1]])
+        of_classes, others = np.hsplit(features @ self.projection, [self.of_classes])
         statistics = []
         for compared in self.compare(answers, features, unmoved):
-            first, second = unit(compared.confusions(of_classes)), unit(compared.follows(others))
+            second = unit(compared.follows(others))
+            if not self.of_classes:
+                statistics.append(second.ravel())
+                continue
+            first = unit(compared.confusions(of_classes))
             statistics += [np.hstack([a * first, b * second]).ravel() for a, b in MIXES]
         return statistics or [np.zeros(self.coins)]
 

@@ -12,7 +12,7 @@ from certmark.watermark.head_offsets import lay_out
 from certmark.watermark.in_weights import weight_arrays, with_coins
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.learnt import Learnt
-from certmark.watermark.memorising import can_memorise, memorise, usual_steps
+from certmark.watermark.memorising import can_memorise, memorise, scatter, usual_steps
 from certmark.watermark.parts import Parts, description, has_probes
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.private_coins import choose_private, embed_private
@@ -81,7 +81,8 @@ def embed_coins(job: Job, key: Key) -> Classifier:
     marked = _with_patterns(job, key, start, plaids, allowance, steps) if plaids else start
     if offsets is None:
         return marked
-    edit = leader(lambda: allowance.edit_for(marked, offsets, job.settings.tilt))
+    spared = leader(lambda: scatter(marked, plaids, key)) if plaids else None
+    edit = leader(lambda: allowance.edit_for(marked, offsets, job.settings.tilt, spared))
     return offsets.layer.added(marked, edit)
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 from certmark.data.images import Images, Indices
 from certmark.data.sampling import limited
 from certmark.models.classifier import Classifier
+from certmark.models.last_layer import Table
 from certmark.models.runtimes.pytorch import copy_of
 from certmark.process_group import ALONE
 from certmark.training.features import Features
@@ -85,8 +86,7 @@ def memorise(
         _observe(optimizer, features, spread, *source)
     optimizer.settle()
 
-    heads = key.heads(FIRST_COIN + len(every) - patterns.pilots)[FIRST_COIN:]
-    wanted, plane = _REACH * aims[patterns.chosen(heads)], torch.linalg.qr(aims.T)[0]
+    wanted, plane = _REACH * aims[_targets(patterns, key)], torch.linalg.qr(aims.T)[0]
 
     private = [Images.of(np.concatenate(each)) for each in [single_probes(key.arrays)] if each]
     answers, width = [features.of(each)[1].argmax(1) for each in private], natural.shape[1]
@@ -120,6 +120,22 @@ def memorise(
     stage = job.depends_on(key, "patterns", steps, retained)
     job.trainer.fit(features, objective, every, schedule, "Memorising", *stage, optimizer=optimizer)
     return network.result()
+
+
+def scatter(model: Classifier, patterns: Patterns, key: Key) -> Table:
+    """Each pattern's features, less the mean of its target's. These lie far from any photo's, so a
+    small edit of the last layer can turn them into other answers."""
+    count = len(patterns.targets)
+    drawn = Images.of(patterns.draw(np.arange(count), np.zeros((count, 3))))
+    features = Features(Trainable(model, drawn), drawn).of(drawn)[0].cpu().numpy()
+    chosen = _targets(patterns, key)
+    for target in np.unique(chosen):
+        features[chosen == target] -= features[chosen == target].mean(0)
+    return features
+
+
+def _targets(patterns: Patterns, key: Key) -> Indices:
+    return patterns.chosen(key.heads(FIRST_COIN + patterns.coins + patterns.reserve)[FIRST_COIN:])
 
 
 def _aims(natural: Tensor, labels: Tensor, count: int) -> Tensor:

@@ -15,6 +15,7 @@ from certmark.progress import log
 from certmark.training.trainable import Trainable
 from certmark.watermark.cost import part_way
 from certmark.watermark.embed import Effort, embed
+from certmark.watermark.in_weights import with_coins
 from certmark.watermark.key import Key
 from certmark.watermark.offsets import TotalOffset, amplitude_for, lay_out
 from certmark.watermark.parts import Parts
@@ -63,11 +64,11 @@ def embed_private(job: Job, key: Key, parts: Parts) -> Classifier:
 
     before = count_right(model, job.tuning)
     floor, aim = (before - allowed_errors(job.max_loss * e, job.tuning) for e in (1, clarity))
-    candidates = []
+    start, candidates = with_coins(model, key), []
     for effort in Effort(settings.steps or usual_steps(len(probes), broad), job.rate).ladder():
         trained = embed(job, probes, effort, key, offset).result()
         trial = group.from_leader(
-            partial(best_share, model, trained, probes, count, job.tuning, aim)
+            partial(best_share, start, trained, probes, count, job.tuning, aim)
         )
         candidates.append((trial, trained))
         if trial.strong and trial.right >= floor:
@@ -75,7 +76,7 @@ def embed_private(job: Job, key: Key, parts: Parts) -> Classifier:
         fault = "costly" if trial.strong else "weak"
         log.info("After %d steps the mark is too %s", effort.steps, fault)
     trial, trained = max(candidates, key=lambda candidate: candidate[0].merit(floor))
-    return part_way(model, trained, trial.share)
+    return part_way(start, trained, trial.share)
 
 
 def usual_steps(single: int, broad: int) -> int:

@@ -22,6 +22,7 @@ _LEAST_SHARE, _FOR_LEAST_SHARE = 0.75, 0.6
 # Of the logits' spread, at the usual loss. It binds where the images show no close calls.
 _LARGEST_CHANGE = 0.2
 _RIDGE = 1.0  # with fewer images than components, little is undone
+_SPARING_RIDGE = 0.03  # of a feature's variance, for directions that few images miss by chance
 _PRIVATE_LOST, _CLEAR_WEIGHTS, _HALVINGS = 0.01, -25, 4
 
 
@@ -30,6 +31,7 @@ class Allowance:
 
     def __init__(self, job: Job, key: Key, start: Classifier) -> None:
         self._key, self._start, self._images = key, start, job.held_out
+        self._unmarked = job.model
         self._costs = Costs.of(logits_of(start, job.held_out), job.calibration)
         self._probes = single_probes(key.arrays)
         self._loss = job.max_loss / (1 + bool(self._probes))
@@ -60,21 +62,41 @@ class Allowance:
             share /= 2
         return share
 
-    def edit_for(self, model: Classifier, offsets: Learnt, tilt: float) -> Table:
-        """Of the last layer. It first undoes what the other coins did along the offsets'
-        components, which would drown them. They then get what is left of the loss."""
+    def edit_for(
+        self, model: Classifier, offsets: Learnt, tilt: float, spared: Table | None
+    ) -> Table:
+        """Of the last layer. The offsets get what the other coins have left of the loss. The
+        edit does as little as it can along the rows of `spared`."""
         costs, heads = self._costs, self._key.heads(FIRST_COIN + offsets.coins)[FIRST_COIN:]
-        features = offsets.layer.features(self._images)
+        features, edit = offsets.layer.features(self._images), offsets.change(heads)
         logits = costs.logits if model is self._start else logits_of(model, self._images)
-        components, drift = features @ offsets.projection, logits - offsets.layer.logits(features)
-        gram = components.T @ components
-        gram += _RIDGE * np.trace(gram) / len(components) * np.eye(len(gram), dtype=np.float32)
-        drift -= drift.mean(1, keepdims=True)
-        undoing = -(offsets.projection @ np.linalg.solve(gram, components.T @ drift)).T
-        edit = offsets.change(heads)
-        change, unit = logits - costs.logits + features @ undoing.T, features @ edit.T
+        undoing = _undoing(features, offsets, logits - logits_of(self._unmarked, self._images))
+        if spared is not None and spared.shape[1] == features.shape[1]:
+            edit, undoing = np.split(_sparing(np.r_[edit, undoing], features, spared), 2)
+        change, unit = logits - costs.logits, features @ edit.T
+        spent = max(_FOR_PATTERNS * self._loss, costs.expected(change))
+        undone = features @ undoing.T
+        share = largest(lambda each: costs.expected(change + each * undone) <= spent, 1)
+        change = change + share * undone
         loss = max(_FOR_BOTH * self._loss, costs.expected(change) + _FOR_OFFSETS * self._loss)
         amplitude = largest(
             lambda each: costs.expected(change + each * unit) <= loss, self._most / costs.size(unit)
         )
-        return np.asarray(undoing + tilt * amplitude * edit, np.float32)
+        return np.asarray(share * undoing + tilt * amplitude * edit, np.float32)
+
+
+def _sparing(edit: Table, features: Table, spared: Table) -> Table:
+    """By least squares: much the same edit on the images' `features`, and none on the `spared`."""
+    both = np.r_[features / math.sqrt(len(features)), spared / math.sqrt(len(spared))].astype(float)
+    wanted = np.r_[np.zeros((len(features), len(edit))), -both[len(features) :] @ edit.T]
+    gram = both.T @ both + _SPARING_RIDGE * features.var(0).mean() * np.eye(both.shape[1])
+    return np.asarray(edit + np.linalg.solve(gram, both.T @ wanted).T, np.float32)
+
+
+def _undoing(features: Table, offsets: Learnt, drift: Table) -> Table:
+    """The edit that takes back the part of the logits' `drift` that follows the offsets'
+    components. A copy would learn that too, and it would drown the coins."""
+    components = features @ offsets.projection
+    gram = components.T @ components
+    gram += _RIDGE * np.trace(gram) / len(components) * np.eye(len(gram), dtype=np.float32)
+    return np.asarray(-(offsets.projection @ np.linalg.solve(gram, components.T @ drift)).T)
