@@ -13,6 +13,7 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 import torch
@@ -23,13 +24,15 @@ from servers import Server
 
 import certmark
 from certmark import InputError, RunError
-from certmark.claim.signing import read_private
+from certmark.claim.signing import read_private, read_public
 from certmark.data.images import image_digest, to_batch
 from certmark.data.procedural import pictures
 from certmark.exhibits import bundle
 from certmark.watermark.key import Key, Recipient
 from certmark.watermark.key_file import open_key
 from certmark.watermark.learnt import Learnt
+from certmark.watermark.planning import _fresh
+from certmark.watermark.suspect import Suspect
 from certmark.watermark.transcript import checksums
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -141,6 +144,7 @@ def test_from_the_shell_and_with_no_server_left_or_credential_kept(cli, monkeypa
     assert b"hunter" not in Path("case.zip").read_bytes()
     checked = cli(*CHECK, "--key", KEY, "--report", "r.html")
     assert checked.status == 0 and ran.out.splitlines()[0] in checked.out
+    assert "page inside the exhibit" in checked.out
     for text in checked.out, parts()[bundle.REPORT].decode(), Path("r.html").read_text("utf-8"):
         assert all(each in text for each in (*NAMES.values(), server.url(), "Acme"))
         assert "is the examiner" in text
@@ -161,8 +165,9 @@ def test_a_urls_earlier_tests_and_ledger_go_with_it_and_a_check_counts_as_no_tes
 
 
 def test_an_exhibit_that_cannot_be_written_loses_no_paid_answer(monkeypatch):
+    told = "found a match for Acme .* at p ≤ .* would pass .* answers are kept"
     with Server(STOLEN) as server:
-        with monkeypatch.context() as patch, pytest.raises(RunError, match="would pass"):
+        with monkeypatch.context() as patch, pytest.raises(RunError, match=told):
             patch.setattr(bundle, "LARGEST", 100)
             examine(server.url(), send_private=True)
         assert "112 answers came from the ledger" in str(
@@ -185,11 +190,47 @@ def test_evidence_in_the_weights_needs_the_suspects_file(cli):
     assert (
         "memorised" in passed and "weights" not in passed and "--suspect" in partly.json["reason"]
     )
-    with pytest.raises(InputError, match="does not have the weights"):
-        check(key, suspect=NEW / "weights.onnx")
+    with pytest.raises(InputError, match="not the model whose weights were read"):
+        check(key, suspect=STOLEN)
     with Server(STOLEN) as server, pytest.raises(InputError, match="must be a file"):
         check(key, suspect=server.url())
     assert not server.gets
+
+
+def test_only_the_file_that_was_tested_confirms_it():
+    model, key = NEW / "weights.onnx", NEW / "weights.key"
+    graph = onnx.load(model)
+    graph.doc_string = "the same weights in another model"
+    onnx.save(graph, "other.onnx")
+    examine(model, key)
+    with pytest.raises(InputError, match="not the file that was tested"):
+        check(key, suspect="other.onnx")
+    sign_again(lambda _, result, __: result.update(suspect_sha256="ab" * 32))
+    with pytest.raises(InputError, match="not the model"):
+        check(key, suspect=model)
+    sign_again(lambda manifest, *_: manifest["conditions"].update(weights=None))
+    with pytest.raises(InputError, match="which weights were read"):
+        check(key)
+
+    examine(ACME)  # by its answers alone
+    assert "suspect" in [each.name for each in check(suspect=ACME).checks]
+    with pytest.raises(InputError, match="not the file that was tested"):
+        check(suspect=OLD / "broad.safetensors")
+
+
+class Caching(torch.nn.Sequential):
+    def forward(self, images):
+        self.cache = torch.ones(2, 2)
+        return super().forward(images)
+
+
+def test_a_module_that_fills_a_cache_as_it_answers_is_still_recognised(marked):
+    tested, fresh = (Caching(copy.deepcopy(marked.model.module)) for _ in range(2))
+    examine(tested, marked.key, queries=300)
+    sign_again(lambda _, result, __: result.update(suspect_sha256="ab" * 32))
+    checked = check(marked.key, suspect=fresh)
+    assert checked.outcome == "confirmed" and "not the model's hash" in checked.notes[0]
+    assert checked.verdict.suspect_sha256 == certmark.load_model(fresh).runtime.sha256
 
 
 def test_weights_alone_and_a_file_that_cannot_be_run(owner, marked):
@@ -225,6 +266,8 @@ def test_fresh_images_stay_out_of_the_exhibit_and_are_needed_to_check_it():
     assert "--images" in check(key).reason
     with pytest.raises(InputError, match="not those that the examiner used"):
         check(key, images=others)
+    images = _fresh(fresh, open_key(key).arrays, Suspect(certmark.load_model(model), False))
+    assert images.fingerprint.hex().encode() not in Path("case.zip").read_bytes()
 
 
 def test_an_exhibit_holds_of_an_image_only_its_answer_and_one_keyed_number():
@@ -237,18 +280,28 @@ def test_an_exhibit_holds_of_an_image_only_its_answer_and_one_keyed_number():
     hashes = [*map(image_digest, to_batch(images)), key.secret]
     for secret in *hashes, *(each.hex().encode() for each in hashes), b"Other Customer", bytes(OLD):
         assert secret not in content
-    ours, theirs = (checksums(each, images) for each in (key.secret, b"guess"))
+    ours, theirs = (checksums(each, images, 1) for each in (key.secret, b"guess"))
     assert (
         np.isin(ours, np.concatenate([*arrays.values()])).all() and abs(ours - theirs).mean() > 20
     )
+
+
+@pytest.mark.parametrize("turn", [0, None])
+def test_logged_probes_tell_the_checksums_of_other_images_only_if_they_share_their_signs(turn):
+    images = np.random.default_rng(0).integers(0, 256, (300, 1, 8, 8), "u1")
+    rows, sums = images.reshape(300, -1).astype(float), checksums(b"secret", images, turn)
+    signs = np.linalg.lstsq(rows[:200], sums[:200])[0]
+    assert ((abs(rows[200:] @ signs - sums[200:]) < 3).mean() > 0.1) == (turn is None)
+    assert abs(checksums(b"secret", images, 1) - sums).mean() > 20
 
 
 def test_pixels_that_another_machine_rounds_otherwise_keep_their_checksums():
     random = np.random.default_rng(0)
     images = random.integers(1, 255, (200, 3, 64, 64))
     rounded = images + random.choice([-1, 0, 1], images.shape, p=[0.05, 0.9, 0.05])
-    ours, theirs = (checksums(b"secret", each.astype("u1")) for each in (images, rounded))
-    assert 0 < abs(ours - theirs).max() < 1.5 and (abs(ours - ours[::-1]) > 3).mean() > 0.9
+    ours, theirs = (checksums(b"secret", each.astype("u1"), 0) for each in (images, rounded))
+    others = checksums(b"secret", images[::-1].astype("u1"), 0)
+    assert 0 < abs(ours - theirs).max() < 1.5 and (abs(ours - others) > 3).mean() > 0.9
 
 
 class Bright(certmark.Scheme):
@@ -289,6 +342,28 @@ def test_a_key_that_has_gained_recipients_still_checks_it_and_no_other_key_does(
     ) and "--key" in without.reason
 
 
+def test_an_examiner_cannot_clear_a_recipient_by_leaving_them_out():
+    key = open_key(NEW / "owner.key")
+    assert recomputes(NEW / "acme.safetensors", key).recipients == ("Acme",)
+    examine(NEW / "acme.safetensors", replace(key, recipients=key.recipients[1:]))
+    checked = check(key)
+    assert checked.outcome == "failed" and "left out" in checked.reason
+
+
+def test_a_judges_exhibit_keeps_to_its_claim():
+    examine(ACME, job=certmark.claim.judge, claim=OLD / "owner.claim", registrations=9, **TRUST)
+    honest = Path("case.zip").read_bytes()
+    for lie in {"stamped": "2001-01-01T00:00:00+00:00"}, {"owner": "0" * 64}:
+        Path("case.zip").write_bytes(honest)
+        sign_again(lambda _, result, __, lie=lie: result.update(lie))
+        assert "misstates its claim" in check(**TRUST).reason
+    options = json.loads(parts()[bundle.MANIFEST])["conditions"]
+    for lie in {"mapping": [0, 1, 2, 3]}, {"labels_only": not options["labels_only"]}:
+        sign_again(lambda manifest, *_, lie=lie: manifest.update(conditions=options | lie))
+        with pytest.raises(InputError, match="not those of its claim's test"):
+            check(**TRUST)
+
+
 def test_a_judges_exhibit_has_its_claim_checked_again_by_the_checkers_own_trust(cli):
     judge = {"job": certmark.claim.judge, "claim": OLD / "owner.claim", **TRUST}
     result = examine(ACME, registrations=1000, **judge)
@@ -307,10 +382,11 @@ def test_a_judges_exhibit_has_its_claim_checked_again_by_the_checkers_own_trust(
     assert "exhibit is case.zip" in cli(*words, TRUST["judge"]).out
 
 
-def test_the_sample_keeps_its_verdict(cli):
+@pytest.mark.parametrize(("version", "signer"), [(1, "examiner.pub"), (2, "examiner-2.pub")])
+def test_the_samples_keep_their_verdict(cli, version, signer):
     folder = SAMPLES / "exhibits"
     ran = cli(
-        *("check-exhibit", folder / "version-1.zip", "--signer", folder / "examiner.pub"),
+        *("check-exhibit", folder / f"version-{version}.zip", "--signer", folder / signer),
         *("--key", KEY, "--json"),
     )
     assert ran.status == 0 and ran.json["verdict"]["recipient"] == "Acme"
@@ -378,6 +454,9 @@ def with_another_turn(manifest, _, arrays):
     arrays |= {f"2{name[1:]}": each for name, each in arrays.items() if name[0] == "1"}
 
 
+WEIGHTS_READ = {"reads_weights": True, "weights": "0" * 64}
+
+
 def stronger(_, result, __):
     result["log10_p"] = result["evidence"][0]["log10_p"] = -25
 
@@ -392,9 +471,15 @@ def stronger(_, result, __):
         (lambda _, result, __: result.update(match=False), "states no match"),
         (lambda _, result, __: result["evidence"][0].update(kind="weights"), "give no p-value"),
         (lambda manifest, *_: manifest["conditions"].update(holders=[]), "the exhibit states"),
-        (lambda manifest, *_: manifest["conditions"].update(reads_weights=True), "has no coins"),
+        (lambda manifest, *_: manifest["conditions"].update(WEIGHTS_READ), "has no coins"),
         (lambda manifest, *_: manifest["conditions"].update(reserve=True), "other images"),
         (lambda _, __, arrays: arrays["1.checksums"].__setitem__(5, 9999), "other images"),
+        (lambda _, result, __: result.update(recipient="Bolt"), "misstates recipient"),
+        (lambda _, result, __: result.update(used_scores=False), "misstates used_scores"),
+        (lambda _, result, __: result.update(reserve=True), "misstates reserve"),
+        (lambda _, result, __: result.update(score=0.5), "the exhibit states 0.5"),
+        (lambda _, result, __: result.update(evidence=result["evidence"] * 2), "two p-values"),
+        (lambda manifest, *_: manifest["conditions"].update(mapping=[0, 1, 2, 3]), "mapping_by"),
         (without_last_turn, "asks more than"),
         (with_another_turn, "answers more than"),
     ],
@@ -404,6 +489,28 @@ def test_an_examiner_cannot_sign_a_verdict_that_does_not_follow(change, reason):
     sign_again(change)
     checked = check()
     assert (checked.outcome, checked.verdict) == ("failed", None) and reason in checked.reason
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda manifest, *_: manifest.update(signer="0" * 64), "names another signer"),
+        (lambda _, result, __: result.update(job="claim judge"), "of another job"),
+    ],
+)
+def test_an_exhibit_that_contradicts_itself_is_refused(change, cause):
+    examine(ACME)
+    sign_again(change)
+    with pytest.raises(InputError, match=cause):
+        check()
+
+
+def test_a_failure_names_the_examiners_other_software():
+    examine(ACME)
+    sign_again(lambda _, result, __: result["provenance"]["versions"].update(numpy="1.0"))
+    assert check().outcome == "confirmed" and not check().notes
+    sign_again(stronger)
+    assert "names numpy 1.0;" in check().notes[0]
 
 
 def test_an_archive_with_other_entries_or_a_bomb_is_refused_and_nothing_is_unpacked(monkeypatch):
@@ -440,14 +547,15 @@ def test_a_signers_text_stays_text(cli):
     sign_again(lambda manifest, *_: manifest.update({nasty: 1}))
     ran = cli(*CHECK)
     assert ran.status == 2 and "no sound exhibit" in ran.err and "\x1b" not in ran.err
-    sign_again(lambda manifest, *_: manifest.update(version=2))
+    sign_again(lambda manifest, *_: manifest.update(version=3))
     assert "newer certmark" in cli(*CHECK).err
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_whatever_is_signed_gives_an_outcome_or_one_clear_error(choose):
-    shutil.copy(SAMPLES / "exhibits" / "version-1.zip", "case.zip")
+    shutil.copy(SAMPLES / "exhibits" / "version-2.zip", "case.zip")
+    sign_again(lambda manifest, *_: manifest.update(signer=read_public("me.pem.pub")))
     odd = [None, -1, 0, 3, True, "x", [], [7], {}, [{}], float("nan"), 10**5, 10**30]
 
     def change(*everything):

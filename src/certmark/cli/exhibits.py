@@ -26,6 +26,7 @@ def check_exhibit(result: "CheckExhibitResult") -> Iterator[str]:
     yield f"Examiner: {result.examiner}"
     yield f"Suspect: {result.suspect}, tested {result.tested}"
     yield "That the suspect gave these answers, and when, is the examiner's word."
+    yield "So is the page inside the exhibit, which is not recomputed; --report writes one that is."
     if result.verdict is not None:
         yield ""
         yield from describe_verdict(result.verdict)

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from certmark.claim.chain import Chain, Check, Trust, follow
 from certmark.claim.record import Claim
@@ -20,11 +21,12 @@ from certmark.exhibits.replaying import key_as_it_was, replay
 from certmark.models.classifier import Classifier
 from certmark.models.loading import load_model
 from certmark.models.weight_tensors import shows_weights
+from certmark.rendering import saving
 from certmark.rendering.evidence import SOURCES
 from certmark.rendering.numbers import counted, p_value_text, score_text
-from certmark.rendering.provenance import all_printable, as_line, printable
+from certmark.rendering.provenance import Provenance, all_printable, as_line, printable
 from certmark.rendering.results import Judgement, Verification
-from certmark.settings import job
+from certmark.settings import files_named, job
 from certmark.settings.claims import CheckExhibitSettings, Trusting
 from certmark.urls import is_url
 from certmark.watermark.key import Key
@@ -36,6 +38,13 @@ from certmark.watermark.verify import VerifyResult, with_any_weights
 # Another processor may round a coin's weight to the next level. This is a generous allowance: on
 # the sample key, other BLAS kernels and 0.1% of noise in the features moved no p-value at all.
 _SLACK, _RELATIVE_SLACK = 0.1, 0.02  # of log10 p
+_SCORE_SLACK = 0.02  # a coin that the answers leave open can be guessed the other way
+# The rest of a verdict that follows from the record. Notes do too, but their wording may change.
+_DETAILS = (
+    *("recipient", "scheme", "coins", "used_scores", "refused", "reserve", "stopped_early"),
+    *("mapping", "mapping_by", "suspect_classes", "convention_by"),
+)
+_DRAW_PROBES = "certmark", "numpy", "pillow"
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class CheckExhibitResult:
 class _Contents:
     manifest: Manifest
     stated: Verification
-    registrations: int
+    judged: Judgement | None
     turns: list[Turn]
 
 
@@ -74,7 +83,8 @@ def check_exhibit(settings: CheckExhibitSettings) -> CheckExhibitResult:
     """Check an exhibit's signature, and recompute its verdict from its transcript, offline.
 
     That shows that nothing was changed since `signer` signed it, and that the verdict follows from
-    the answers on record. That the suspect gave those answers is the signer's word.
+    the answers on record. That the suspect gave those answers is the signer's word, and so is the
+    page inside the exhibit.
     """
     path, signer = Path(settings.exhibit), read_public(settings.signer)
     content = bundle.read_bundle(path)
@@ -83,8 +93,12 @@ def check_exhibit(settings: CheckExhibitSettings) -> CheckExhibitResult:
     # Nothing is parsed until the signature holds, so a stranger's file reaches no other reader.
     if work.signature(parts, signer) and work.parts(parts, manifest := _manifest(parts, path)):
         contents = _contents(parts, manifest, path)
+        if manifest.signer != signer:
+            raise InputError(f"{path} names another signer than the one who signed it")
         work.recompute(contents)
         stated = contents.stated
+        if work.outcome()[0] == "failed":
+            work.notes += _other_software(stated)
         about = manifest.model_dump(include={"case", "owner", "examiner"}) | {
             "suspect": stated.suspect,
             "tested": stated.time and stated.time.isoformat(),
@@ -150,7 +164,7 @@ class _Work:
             and settings.authority is None,
         }
         self.missing += [what for what, lacks in needs.items() if lacks]
-        stops, file = bool(self.missing), self._file(manifest)
+        stops, file = bool(self.missing), self._file(manifest, stated)
         if unread := bool(given.weights and file is None):
             self.missing.append("the suspect's file, as --suspect, for the evidence in its weights")
         if settings.key is None or stops:
@@ -160,12 +174,13 @@ class _Work:
             raise InputError(f"the exhibit is for the key {stated.key_id}, and this is {whole.id}")
         key = key_as_it_was(whole, given, Path(settings.exhibit))
         method = scheme_of_key(key.scheme, settings.scheme)
-        if file and weights_hash(file, white_box=method.white_box) != given.weights:
-            raise InputError(
-                f"--suspect does not have the weights that were read from {stated.suspect}; give "
-                "that model in the form in which it was tested"
-            )
-        chain = self._chain(claim, whole, contents.registrations) if claim else None
+        if file:
+            self._require_tested(file, manifest, stated, white_box=method.white_box)
+        # Outside a claim a key only ever appends. One who is left out would not be tested.
+        if whole.registration is None and key.recipients != whole.recipients[: len(given.holders)]:
+            self._check("recipients", False, "the test left out one of the key's recipients")
+            return
+        chain = self._chain(claim, whole, contents.judged) if claim and contents.judged else None
         if (chain and chain.key is None) or (unread and method.white_box):
             return
         if chain and chain.key:
@@ -173,9 +188,9 @@ class _Work:
             chain = replace(chain, key=key)
         elif later := len(whole.slots) - len(key.slots):
             self.notes.append(
-                f"the key has {counted(later, 'more recipient')} than the exhibit allows for; "
-                f"with all of them, p would be up to {len(whole.slots) / len(key.slots):.3g} "
-                "times as large"
+                f"the key has {counted(later, 'more recipient')} than were tested; that they "
+                "came later is the examiner's word, and with all of them p would be up to "
+                f"{len(whole.slots) / len(key.slots):.3g} times as large"
             )
         images = settings.images if given.images else None
         try:
@@ -192,12 +207,20 @@ class _Work:
         if probes := sum(len(each.checksums) for each in contents.turns):
             self._check("transcript", True, f"it answers the {probes:,} probes of the key's test")
         self._compare(stated, found, unread)
-        self.verdict = found
+        self.verdict = replace(found, suspect_sha256=file.runtime.sha256) if file else found
 
-    def _file(self, manifest: Manifest) -> Classifier | None:
+    def _file(self, manifest: Manifest, stated: Verification) -> Classifier | None:
         suspect, weights = self.settings.suspect, self.settings.weights
-        if suspect is None or manifest.conditions.weights is None:
-            if suspect is not None:
+        if suspect is None:
+            return None
+        ours = Provenance.of_files(map(Path, files_named(weights or suspect))).files
+        theirs = stated.provenance.files if stated.provenance else {}
+        if compared := bool(ours and theirs):
+            if not set(ours.values()) <= set(theirs.values()):
+                raise InputError(f"--suspect is not the file that was tested as {stated.suspect}")
+            self._check("suspect", True, "its file has the hash that the exhibit states")
+        if manifest.conditions.weights is None:
+            if not compared:
                 self.notes.append("--suspect was not used, since the test read no weights")
             return None
         if not (isinstance(suspect, str) and is_url(suspect)):
@@ -206,12 +229,37 @@ class _Work:
                 return file
         raise InputError("--suspect must be a file or a module, since only its weights are read")
 
-    def _chain(self, claim: Claim, key: Key, registrations: int) -> Chain:
-        given = self.settings
+    def _require_tested(
+        self, file: Classifier, manifest: Manifest, stated: Verification, *, white_box: bool
+    ) -> None:
+        same = file.runtime.sha256 == stated.suspect_sha256
+        if weights_hash(file, white_box=white_box) != manifest.conditions.weights or (
+            file.runtime.graph is not None and not same
+        ):
+            raise InputError(
+                f"--suspect is not the model whose weights were read as {stated.suspect}; give "
+                "that model in the form in which it was tested"
+            )
+        if not same:  # a module's hash also covers its code, and how PyTorch prints it
+            self.notes.append(
+                "--suspect has the weights that were read, but not the model's hash that the "
+                "exhibit states; its code or the version of PyTorch may differ"
+            )
+
+    def _chain(self, claim: Claim, key: Key, judged: Judgement) -> Chain:
+        given, registrations = self.settings, judged.registrations
         trust = Trusting(authority=given.authority or "", judge=given.judge, beacon=given.beacon)
         chain = follow(claim, key, Trust.of(trust))
         for each in chain.checks:
             self._check(f"claim's {each.name}", each.passed, each.detail)
+        if chain.key:
+            self._check(
+                "judgement",
+                (judged.owner, judged.stamped) == (claim.terms.owner, chain.stamped)
+                and all(each.passed for each in judged.checks),
+                "it states the claim's owner, time and checks as they are",
+                "the exhibit misstates its claim's owner, time or checks",
+            )
         self.notes.append(
             f"the claim was stamped {chain.stamped or 'at no trusted time'}, and p allows for "
             f"{registrations:,} registrations, which is the examiner's choice"
@@ -225,13 +273,10 @@ class _Work:
         for kind in theirs | ours:
             if not (unread and kind == "weights"):
                 self._check(kind, *_compared(SOURCES[kind], theirs.get(kind), ours.get(kind)))
+        if len(theirs) < len(stated.evidence):
+            self._check("evidence", False, "the exhibit states two p-values of one kind")
         if unread:  # the weights may be what matched, or what named the recipient
             return
-        if found.log10_p is None:
-            scores = found.score, stated.score
-            same = scores[0] == scores[1] or math.isclose(*map(_number, scores), rel_tol=1e-3)
-            text = "{} is the score, and the exhibit states {}".format(*map(score_text, scores))
-            self._check("score", same, text)
         names = sorted(map(printable, found.recipients))
         same = (found.match, names, found.slots) == (
             stated.match,
@@ -242,12 +287,33 @@ class _Work:
             "verdict",
             same and _close(stated.log10_p, found.log10_p),
             "it is the one that the exhibit states",
-            f"the exhibit states {_summary(stated)}, and its record gives {_summary(found)}",
+            f"the exhibit states {summary(stated)}, and its record gives {summary(found)}",
+        )
+        scores, slack = (found.score, stated.score), _SCORE_SLACK * (found.log10_p is not None)
+        score, said = np.array(scores, float)  # None becomes NaN
+        self._check(
+            "score",
+            np.allclose(score, said, 1e-3, slack, equal_nan=True),
+            "it is {}, and the exhibit states {}".format(*map(score_text, scores)),
+        )
+        again = Verification.model_validate(saving.as_saved(found, None))
+        wrong = [name for name in _DETAILS if getattr(again, name) != getattr(stated, name)]
+        self._check(
+            "details",
+            not wrong,
+            "the result describes the test that is on record",
+            f"the result misstates {', '.join(wrong)}",
         )
 
 
-def _number(value: float | None) -> float:
-    return math.nan if value is None else value
+def _other_software(stated: Verification) -> list[str]:
+    theirs, ours = (
+        stated.provenance.versions if stated.provenance else {},
+        Provenance.now().versions,
+    )
+    other = [f"{e} {theirs[e]}" for e in _DRAW_PROBES if theirs.get(e, ours[e]) != ours[e]]
+    note = f"the exhibit names {', '.join(other)}; check it with the same, which may test otherwise"
+    return [as_line(note)] * bool(other)
 
 
 def _close(stated: float | None, found: float | None) -> bool:
@@ -267,7 +333,7 @@ def _compared(source: str, stated: float | None, found: float | None) -> tuple[b
     return _close(stated, found), f"{whose} give {ours}, {ending}"
 
 
-def _summary(result: Verification | VerifyResult) -> str:
+def summary(result: Verification | VerifyResult) -> str:
     whose = f" for {', '.join(result.recipients)}" * bool(result.recipients)
     among = f" among {result.slots:,} sets of coins" * (result.slots > 1)
     return f"{'a' if result.match else 'no'} match{whose}{among} at {_p_text(result.log10_p)}"
@@ -295,13 +361,17 @@ def _manifest(parts: dict[str, bytes], path: Path) -> Manifest:
 
 def _contents(parts: dict[str, bytes], manifest: Manifest, path: Path) -> _Contents:
     with _unsound(path):
-        saved, registrations = all_printable(json.loads(parts[bundle.RESULT])), 0
-        if claim := manifest.claim:
+        saved, judged, claim = json.loads(parts[bundle.RESULT]), None, manifest.claim
+        # Or `report` would read the same file as another result than the one that is checked.
+        if (saved["format"], saved["job"]) != (saving.FORMAT, "claim judge" if claim else "verify"):
+            raise ValueError("its result is of another job")
+        saved = all_printable(saved)
+        if claim:
             judged = Judgement.model_validate(saved)
-            saved, registrations = judged.verdict, judged.registrations
-            if not (registrations and judged.claim_id == claim.id.hex() and claim.terms):
+            saved = judged.verdict
+            if not (judged.registrations and judged.claim_id == claim.id.hex()):
                 raise ValueError("its result is not about its claim")
         stated = Verification.model_validate(saved)
         stated.suspect, stated.key_id = (e and as_line(e) for e in (stated.suspect, stated.key_id))
         turns = [*load_turns(manifest, parts[bundle.TRANSCRIPT])]
-        return _Contents(manifest, stated, registrations, turns)
+        return _Contents(manifest, stated, judged, turns)

@@ -1,14 +1,15 @@
 """What an examiner signs. Whoever checks it does not trust the examiner's file to be sound."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import AfterValidator, AwareDatetime, Field, FiniteFloat
+from pydantic import AfterValidator, AwareDatetime, Field, FiniteFloat, model_validator
 
 from certmark.claim.record import Claim, Hash
+from certmark.data.images import Images
 from certmark.data.labels import MOST_CLASSES
 from certmark.errors import InputError, RunError
 from certmark.models.answers import REFUSED, Answers
@@ -17,10 +18,10 @@ from certmark.models.spec import Record
 from certmark.models.weight_tensors import all_tensors
 from certmark.randomness import digest
 from certmark.rendering.provenance import as_line
-from certmark.watermark.key import MOST_SLOTS
+from certmark.watermark.key import MOST_SLOTS, Key
 from certmark.watermark.transcript import Turn
 
-FORMAT, VERSION = "certmark-exhibit", 1
+FORMAT, VERSION = "certmark-exhibit", 2
 
 Line = Annotated[str, AfterValidator(as_line)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -68,7 +69,7 @@ class Heading(Record):
 
 class Manifest(Record):
     format: Literal["certmark-exhibit"] = "certmark-exhibit"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     owner: Line
     examiner: Line
     case: Line
@@ -81,12 +82,34 @@ class Manifest(Record):
     sha256: dict[str, Hash]
     """Of each of the other parts."""
 
+    @model_validator(mode="after")
+    def _could_have_been_run(self) -> Self:
+        given = self.conditions
+        if given.reads_weights and given.weights is None:
+            raise ValueError("it does not say which weights were read")
+        if self.claim and (
+            given.labels_only != self.claim.terms.labels_only
+            or given.mapping is not None
+            or given.stop_early
+            or given.reserve
+        ):
+            raise ValueError("its options are not those of its claim's test")
+        return self
+
+
+def images_hash(images: Images, key: Key) -> str:
+    """With the key's secret, so that no other reader can confirm a guess at them."""
+    return digest("exhibit's images", key.secret, images.fingerprint).hex()
+
 
 def weights_hash(model: Classifier, *, white_box: bool) -> str:
-    """Of all that a test reads. Unlike a module's own hash, it outlasts an upgrade of PyTorch."""
-    tensors = all_tensors(model).values()
-    hashes = sorted(digest(str(each.shape), each.dtype.name, each.tobytes()) for each in tensors)
-    return digest(white_box and model.runtime.module is not None, *hashes).hex()
+    """Unlike a module's own hash, it outlasts an upgrade of PyTorch."""
+    tensors, module = all_tensors(model), model.runtime.module
+    # What a module does not save may be a cache, which its first answers fill.
+    saved = tensors.keys() & module.state_dict().keys() if module is not None else ()
+    arrays = (tensors[name] for name in saved or tensors)
+    hashes = sorted(digest(str(each.shape), each.dtype.name, each.tobytes()) for each in arrays)
+    return digest(white_box and module is not None, *hashes).hex()
 
 
 def store_turns(turns: Sequence[Turn]) -> tuple[tuple[Heading, ...], bytes]:

@@ -9,7 +9,7 @@ from certmark.claim.chain import Chain
 from certmark.claim.judging import committed_test, judges_plans
 from certmark.data.loading import DataLike
 from certmark.errors import InputError
-from certmark.exhibits.manifest import Conditions, Manifest
+from certmark.exhibits.manifest import Conditions, Manifest, images_hash
 from certmark.models.classifier import Classifier
 from certmark.models.runtimes import Runtime
 from certmark.rendering.results import Verification
@@ -75,6 +75,7 @@ def replay(
         secret=key.secret,
         turns=deque(turns),
         named=manifest.class_names,
+        shared_signs=manifest.version == 1,
     )
     suspect.client.reused = given.reused
     settings = VerifySettings(
@@ -97,7 +98,7 @@ def replay(
             found = verdict(method, key, suspect, plans, key.slots, stated.alpha)
     except Diverged:
         # Their hash alone does not refuse them, since another library may decode them otherwise.
-        if any(each.images and each.images.fingerprint.hex() != given.images for each in plans):
+        if any(each.images and images_hash(each.images, key) != given.images for each in plans):
             raise InputError("--images are not those that the examiner used, in order") from None
         raise
     if suspect.turns:

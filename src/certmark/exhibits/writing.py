@@ -8,11 +8,13 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from certmark.claim.judging import JudgeResult
 from certmark.claim.record import Claim
 from certmark.claim.signing import public_hex, read_private
-from certmark.errors import RunError
+from certmark.errors import RunError, one_line
 from certmark.exhibits import bundle
-from certmark.exhibits.manifest import Conditions, Manifest, store_turns, weights_hash
+from certmark.exhibits.checking import summary
+from certmark.exhibits.manifest import Conditions, Manifest, images_hash, store_turns, weights_hash
 from certmark.files import write_atomically
 from certmark.models.weight_tensors import shows_weights
 from certmark.rendering.provenance import Provenance, as_line
@@ -24,6 +26,7 @@ from certmark.watermark.key import Key
 from certmark.watermark.scheme import Plan
 from certmark.watermark.suspect import Suspect
 from certmark.watermark.transcript import Recorded
+from certmark.watermark.verify import VerifyResult
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Examiner:
 
     def write(
         self,
-        result: object,
+        result: VerifyResult | JudgeResult,
         key: Key,
         suspect: Suspect,
         plans: Sequence[Plan],
@@ -47,7 +50,24 @@ class Examiner:
         claim: Claim | None = None,
         white_box: bool = False,
     ) -> Path:
-        assert isinstance(suspect, Recorded)
+        """If that fails, the error gives the verdict, which may have been paid for."""
+        found = result.verdict if isinstance(result, JudgeResult) else result
+        assert found is not None and isinstance(suspect, Recorded)
+        path = Path(self.settings.exhibit or "")
+        try:
+            conditions = self._conditions(key, suspect, plans, white_box)
+            write_atomically(path, self._signed(result, suspect, conditions, claim))
+        except Exception as error:
+            kept = "; the answers are kept for the next run" * (suspect.client.ledger is not None)
+            raise RunError(
+                f"the test found {summary(found)}, but {path} could not be written: "
+                f"{one_line(error)}{kept}"
+            ) from error
+        return path
+
+    def _signed(
+        self, result: object, suspect: Recorded, conditions: Conditions, claim: Claim | None
+    ) -> bytes:
         given, signer, decoder = self.settings, public_hex(self.identity), suspect.client.decoder
         owner, examiner, case = (
             as_line(each or "") for each in (given.owner_name, given.examiner, given.case)
@@ -66,7 +86,7 @@ class Examiner:
             case=case,
             signer=signer,
             claim=claim,
-            conditions=self._conditions(key, suspect, plans, white_box),
+            conditions=conditions,
             class_names=(decoder.names or ()) if decoder.learnt else (),
             turns=turns,
             sha256={name: hashlib.sha256(part).hexdigest() for name, part in parts.items()},
@@ -78,9 +98,8 @@ class Examiner:
             bundle.SIGNATURE: self.identity.sign(text.encode()),
         }
         if len(content := bundle.pack(parts)) > bundle.LARGEST:
-            raise RunError("the exhibit would pass 1 GB; give fewer --queries, or --labels-only")
-        write_atomically(path := Path(given.exhibit or ""), content)
-        return path
+            raise RunError("it would pass 1 GB; give fewer --queries, or --labels-only")
+        return content
 
     def _conditions(
         self, key: Key, suspect: Suspect, plans: Sequence[Plan], white_box: bool
@@ -100,7 +119,7 @@ class Examiner:
             earlier_tests=(suspect.reruns.known, suspect.reruns.counted),
             reads_weights=suspect.reads_weights,
             weights=weights_hash(model, white_box=white_box) if read else None,
-            images=None if images is None else images.fingerprint.hex(),
+            images=None if images is None else images_hash(images, key),
             address=model.runtime.address,
             obstacle=str(model.runtime.obstacle) if model.runtime.obstacle else None,
             reused=suspect.client.reused,

@@ -43,14 +43,18 @@ class Turn:
     error: CertmarkError | None
 
 
-def checksums(secret: bytes, pixels: Levels) -> NDArray[np.float32]:
-    """For each image, the sum of its pixels under secret signs.
+def checksums(secret: bytes, pixels: Levels, turn: int | None) -> NDArray[np.float32]:
+    """For each image, the sum of its pixels under secret signs of its own.
 
     A hash would not do: probes are drawn in floating point, so it would differ between machines.
+    With no `turn` they share their signs, as in an exhibit of version 1. An operator who logged
+    the public probes could solve for those, and then recognise any other image by its checksum.
     """
-    size = math.prod(pixels.shape[1:])
-    signs = np.where(toss(secret, b"checksums", size), 1, -1) / math.sqrt(size)
-    return np.array([image.ravel() @ signs for image in pixels], np.float32)
+    size, sums = math.prod(pixels.shape[1:]), np.empty(len(pixels), np.float32)
+    for row, image in enumerate(pixels):
+        heads = toss(secret, b"checksums", size, 0 if turn is None else f"{turn}.{row}")
+        sums[row] = image.ravel() @ (2.0 * heads - 1) / math.sqrt(size)
+    return sums
 
 
 @dataclass
@@ -84,7 +88,7 @@ class Recorded(Suspect):
             if answers and self.labels_only:
                 answers = replace(answers, logits=None)
             names = len(decoder.names or ()) * decoder.learnt
-            sums = checksums(self.secret, pixels)
+            sums = checksums(self.secret, pixels, len(self.turns))
             self.turns.append(Turn(time, sums, answers, self.model.classes, names, error))
 
 
@@ -97,12 +101,15 @@ class Replayed(Suspect):
     """Those that have not been asked for yet."""
     named: Sequence[str] = ()
     """Its classes, in the order in which it first named them."""
+    shared_signs: bool = False
+    _asked: int = 0
 
     def ask(self, pixels: Levels, **how: Any) -> Answers:
         if not self.turns:
             raise Diverged("the key's test asks more than the transcript answers")
         turn, decoder = self.turns.popleft(), self.client.decoder
-        sums = checksums(self.secret, pixels)
+        sums = checksums(self.secret, pixels, None if self.shared_signs else self._asked)
+        self._asked += 1
         if sums.shape != turn.checksums.shape or (abs(sums - turn.checksums) > _ROUNDING).any():
             raise Diverged("the transcript is about other images than the key's test asks about")
         decoder.names, decoder.learnt = tuple(self.named[: turn.names]) or None, turn.names > 0

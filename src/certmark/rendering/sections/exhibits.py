@@ -83,7 +83,8 @@ def _verdict(about: str, result: ExhibitCheck) -> Verdict:
         headline = "The exhibit is unchanged, but its verdict was not recomputed in full."
         return Verdict(label, "plain", about + headline, text)
     text += (
-        " The verdict below was recomputed with the watermark's key, without asking the suspect."
+        " The verdict below was recomputed with the watermark's key, without asking the suspect. "
+        "The page inside the exhibit is the examiner's, so rely on this one if the two differ."
     )
     headline = "The exhibit is unchanged, and its verdict follows from what it records."
     return Verdict(label, "good", about + headline, text)
