@@ -382,11 +382,10 @@ def test_a_judges_exhibit_has_its_claim_checked_again_by_the_checkers_own_trust(
     assert "exhibit is case.zip" in cli(*words, TRUST["judge"]).out
 
 
-@pytest.mark.parametrize(("version", "signer"), [(1, "examiner.pub"), (2, "examiner-2.pub")])
-def test_the_samples_keep_their_verdict(cli, version, signer):
+def test_the_sample_keeps_its_verdict(cli):
     folder = SAMPLES / "exhibits"
     ran = cli(
-        *("check-exhibit", folder / f"version-{version}.zip", "--signer", folder / signer),
+        *("check-exhibit", folder / "version-1.zip", "--signer", folder / "examiner.pub"),
         *("--key", KEY, "--json"),
     )
     assert ran.status == 0 and ran.json["verdict"]["recipient"] == "Acme"
@@ -547,14 +546,14 @@ def test_a_signers_text_stays_text(cli):
     sign_again(lambda manifest, *_: manifest.update({nasty: 1}))
     ran = cli(*CHECK)
     assert ran.status == 2 and "no sound exhibit" in ran.err and "\x1b" not in ran.err
-    sign_again(lambda manifest, *_: manifest.update(version=3))
+    sign_again(lambda manifest, *_: manifest.update(version=2))
     assert "newer certmark" in cli(*CHECK).err
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_whatever_is_signed_gives_an_outcome_or_one_clear_error(choose):
-    shutil.copy(SAMPLES / "exhibits" / "version-2.zip", "case.zip")
+    shutil.copy(SAMPLES / "exhibits" / "version-1.zip", "case.zip")
     sign_again(lambda manifest, *_: manifest.update(signer=read_public("me.pem.pub")))
     odd = [None, -1, 0, 3, True, "x", [], [7], {}, [{}], float("nan"), 10**5, 10**30]
 

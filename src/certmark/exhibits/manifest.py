@@ -21,7 +21,7 @@ from certmark.rendering.provenance import as_line
 from certmark.watermark.key import MOST_SLOTS, Key
 from certmark.watermark.transcript import Turn
 
-FORMAT, VERSION = "certmark-exhibit", 2
+FORMAT, VERSION = "certmark-exhibit", 1
 
 Line = Annotated[str, AfterValidator(as_line)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -69,7 +69,7 @@ class Heading(Record):
 
 class Manifest(Record):
     format: Literal["certmark-exhibit"] = "certmark-exhibit"
-    version: Literal[1, 2] = 2
+    version: Literal[1] = 1
     owner: Line
     examiner: Line
     case: Line

@@ -75,7 +75,6 @@ def replay(
         secret=key.secret,
         turns=deque(turns),
         named=manifest.class_names,
-        shared_signs=manifest.version == 1,
     )
     suspect.client.reused = given.reused
     settings = VerifySettings(

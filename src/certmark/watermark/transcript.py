@@ -43,16 +43,16 @@ class Turn:
     error: CertmarkError | None
 
 
-def checksums(secret: bytes, pixels: Levels, turn: int | None) -> NDArray[np.float32]:
+def checksums(secret: bytes, pixels: Levels, turn: int) -> NDArray[np.float32]:
     """For each image, the sum of its pixels under secret signs of its own.
 
     A hash would not do: probes are drawn in floating point, so it would differ between machines.
-    With no `turn` they share their signs, as in an exhibit of version 1. An operator who logged
-    the public probes could solve for those, and then recognise any other image by its checksum.
+    Nor would shared signs: an operator who logged the public probes could solve for those, and
+    then recognise any other image by its checksum.
     """
     size, sums = math.prod(pixels.shape[1:]), np.empty(len(pixels), np.float32)
     for row, image in enumerate(pixels):
-        heads = toss(secret, b"checksums", size, 0 if turn is None else f"{turn}.{row}")
+        heads = toss(secret, b"checksums", size, f"{turn}.{row}")
         sums[row] = image.ravel() @ (2.0 * heads - 1) / math.sqrt(size)
     return sums
 
@@ -101,14 +101,13 @@ class Replayed(Suspect):
     """Those that have not been asked for yet."""
     named: Sequence[str] = ()
     """Its classes, in the order in which it first named them."""
-    shared_signs: bool = False
     _asked: int = 0
 
     def ask(self, pixels: Levels, **how: Any) -> Answers:
         if not self.turns:
             raise Diverged("the key's test asks more than the transcript answers")
         turn, decoder = self.turns.popleft(), self.client.decoder
-        sums = checksums(self.secret, pixels, None if self.shared_signs else self._asked)
+        sums = checksums(self.secret, pixels, self._asked)
         self._asked += 1
         if sums.shape != turn.checksums.shape or (abs(sums - turn.checksums) > _ROUNDING).any():
             raise Diverged("the transcript is about other images than the key's test asks about")
