@@ -6,7 +6,7 @@ from helpers import Counting, task
 
 import certmark
 from certmark import InputError, RunError
-from certmark.distillation import paid_training
+from certmark.distillation import paid_training, published
 from certmark.models.ledger import Ledger
 from certmark.noise import parse_noise
 from certmark.training import gradients
@@ -45,6 +45,19 @@ def test_the_game_learns_resumes_and_serves_a_noise_at_no_cost(owner, data, tmp_
         api(again), "laplace:0.5", epochs=1, zeta=0.1, allow_chance=True, **run
     )
     assert again.sent == 0 and hardened.agreement_on == "synthetic"
+
+
+def test_a_large_student_gets_the_full_generator_unless_a_saved_run_has_another():
+    small, large, shape = (
+        torch.nn.Linear(9, 9),
+        torch.nn.Linear(4000, 3000, device="meta"),
+        (1, 8, 8),
+    )
+    narrow, wide = (published.generator_for(shape, each) for each in (small, large))
+    assert (narrow[3].num_features, wide[3].num_features) == (64, 128)
+    saved = {"generator": narrow.state_dict()}
+    published.generator_for(shape, large, saved).load_state_dict(saved["generator"])
+    assert wide.draw(torch.Generator(), 4).dtype == torch.float32
 
 
 def test_the_training_rule_learns_only_from_contested_votes():

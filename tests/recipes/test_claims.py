@@ -48,6 +48,13 @@ def test_a_claim_about_the_papers_budget_is_not_judged_on_a_smaller_one():
         assert verdicts("nbcd-table-1", lambda _, r=ratio: {"ratio": r}, "paper") == [at_full_size]
 
 
+@pytest.mark.parametrize(("ratio", "verdict"), [(0.98, HOLDS), (0.9, DOES_NOT_HOLD)])
+def test_the_digits_are_judged_at_the_papers_budget_only(ratio, verdict, monkeypatch):
+    assert verdicts("nbcd-table-2", lambda _: {"ratio": ratio}) == [NOT_TESTED, verdict]
+    monkeypatch.setitem(vars(CPU), "svhn_queries", 400_000)
+    assert verdicts("nbcd-table-2", lambda _: {"ratio": ratio}) == [NOT_TESTED] * 2
+
+
 @pytest.mark.parametrize(
     ("unmarked", "before", "after", "verdict"),
     [(0, 20, 9, HOLDS), (0, 20, 1, DOES_NOT_HOLD), (0, 2, 1, NOT_TESTED), (8, 20, 9, NOT_TESTED)],

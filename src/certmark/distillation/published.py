@@ -1,11 +1,13 @@
 """Li et al.'s substitute: a generator and a student play a min-max game over the black box.
 
-The paper gives the batch, the loss and the gradient estimate. The widths, the optimisers and the
-five student steps for each of the generator's are certmark's choices.
+The paper gives the batch, the loss, the gradient estimate and the generator's kinds of layer. It
+follows Truong et al.'s data-free model extraction (2021), whose released settings give the rest.
+docs/papers.md compares the three.
 """
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Indices, Shape
 from certmark.data.procedural import eight_bit, pictures
-from certmark.devices import seeded
+from certmark.devices import full_precision, has_bfloat16, seeded
 from certmark.distillation.job import Distillation, Spent
 from certmark.distillation.paid_training import ask, train_on_queries
 from certmark.distillation.student import new_student
@@ -34,7 +36,16 @@ _BATCH_SIZE = 256
 _STEP = 1e-3
 _CODE_SIZE = 256
 _STUDENT_STEPS = 5
-_SLOWER_AT = 0.1, 0.3, 0.5
+_STUDENT_RATE = 0.1
+# The generator's rate, and the shares of the run at which both rates fall. Truong et al. give one
+# setting for 2 million queries and one for 20 million, and a budget takes the nearer by ratio.
+_SHORT_RUN, _LONG_RUN = (5e-5, (0.5, 0.8)), (1e-4, (0.1, 0.3, 0.5))
+_LONG_FROM = 6_300_000
+_SLOWING = 0.3
+# Their generator has this width beside a ResNet-18. Beside a small student it would take nearly all
+# of the time, so there it has half the width, and a quarter of the work.
+_WIDTH = 128
+_LARGE_STUDENT = 10**7  # weights
 _FIRST_QUERIES = 16
 _SMALL_REQUEST = 32
 _NOISE_TRAINING_PIXELS = 2**24
@@ -48,17 +59,17 @@ class _ChannelsLast(nn.Module):
 class Generator(nn.Sequential):
     """Three convolutions between linear upsamplings. Its output is before the tanh."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, features: int) -> None:
         channels, height, width = shape
-        start = 64, -(-height // 4), -(-width // 4)
+        start = features, -(-height // 4), -(-width // 4)
         super().__init__(
             nn.Linear(_CODE_SIZE, int(np.prod(start))),
             nn.Unflatten(1, start),
             _ChannelsLast(),
-            nn.BatchNorm2d(64),
-            *self._stage(64, 64, nn.Upsample(scale_factor=2, mode="bilinear")),
-            *self._stage(64, 32, nn.Upsample((height, width), mode="bilinear")),
-            nn.Conv2d(32, channels, 3, padding=1),
+            nn.BatchNorm2d(features),
+            *self._stage(features, features, nn.Upsample(scale_factor=2, mode="bilinear")),
+            *self._stage(features, features // 2, nn.Upsample((height, width), mode="bilinear")),
+            nn.Conv2d(features // 2, channels, 3, padding=1),
             nn.BatchNorm2d(channels, affine=False),
         )
 
@@ -68,13 +79,29 @@ class Generator(nn.Sequential):
             enlarge,
             nn.Conv2d(inputs, outputs, 3, padding=1),
             nn.BatchNorm2d(outputs),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
         ]
 
     def draw(self, random: torch.Generator, count: int = _BATCH_SIZE) -> Tensor:
-        codes = torch.randn(count, _CODE_SIZE, generator=random)
-        drawn: Tensor = self(codes.to(next(self.parameters()).device))
-        return drawn
+        """In bfloat16 where that is fast. The finite difference starts from the float32 result."""
+        *layers, last = self
+        device = next(self.parameters()).device
+        drawn: Tensor = torch.randn(count, _CODE_SIZE, generator=random).to(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
+            for layer in layers:
+                drawn = layer(drawn)
+        normalised: Tensor = last(drawn.float())
+        return normalised
+
+
+def generator_for(
+    shape: Shape, student: nn.Module, saved: dict[str, Any] | None = None
+) -> Generator:
+    """A run that goes on from a `saved` state keeps the width that it has paid for."""
+    if saved and "generator" in saved:
+        return Generator(shape, len(saved["generator"]["3.weight"]))
+    large = sum(each.numel() for each in student.parameters()) >= _LARGE_STUDENT
+    return Generator(shape, _WIDTH if large else _WIDTH // 2)
 
 
 def _pixels(drawn: Tensor) -> Tensor:
@@ -110,14 +137,14 @@ def _play(job: Distillation) -> tuple[Classifier, Images, Images, Spent]:
     least = _FIRST_QUERIES + (_STUDENT_STEPS + 3) * _BATCH_SIZE
     if job.budget < least:
         raise InputError(f"the published method needs --queries {least} or more")
-    with job.paying("published game", job.arch) as (_, secret):
+    with job.paying("published game", job.arch) as (ledger, secret):
         random = torch.Generator().manual_seed(derive_seed(secret))
         first = _ask_made(box, pictures(_FIRST_QUERIES, job.shape, random), 0)
         if (classes := box.model.classes) is None:
             raise InputError("the published method must know the classes; give --classes FILE")
         student = new_student(job, first, classes, new_secret("weights", derive_seed(secret)))
         with seeded(derive_seed(secret, "generator")):
-            generator = Generator(job.shape).to(device)
+            generator = generator_for(job.shape, student.module, ledger.load_state()).to(device)
         _game(box, secret, generator, student.module)
 
         batches = max(2, min(80, _NOISE_TRAINING_PIXELS // (_BATCH_SIZE * first.dimension)))
@@ -147,9 +174,10 @@ def _ask_made(box: Client, made: Tensor, start: int) -> Images:
 
 
 def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) -> None:
-    """The generator's step stays in float32: bfloat16 would swamp its finite difference."""
-    learning = torch.optim.SGD(student.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
-    drawing = torch.optim.Adam(generator.parameters(), 5e-4)
+    """In the generator's step the student stays in float32, or the difference would be lost."""
+    rate, slower_at = _LONG_RUN if (box.meter.budget or 0) >= _LONG_FROM else _SHORT_RUN
+    learning = torch.optim.SGD(student.parameters(), _STUDENT_RATE, 0.9, weight_decay=5e-4)
+    drawing = torch.optim.Adam(generator.parameters(), rate)
     parts: Parts = {"generator": generator, "student": student, "sgd": learning, "adam": drawing}
     learner, batch = Learner(student, next(student.parameters()).device), np.arange(_BATCH_SIZE)
     with torch.no_grad():  # a few images with made-up answers, on which to plan the student's steps
@@ -163,15 +191,15 @@ def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) 
 
     def losses(drawn: Tensor) -> Tensor:
         images = _pixels(drawn)
-        return _losses(student(images), ask(box, images))
+        with full_precision(images.device):
+            outputs = student(images)
+        return _losses(outputs, ask(box, images))
 
     def take_step(done: float, random: torch.Generator) -> None:
         nonlocal images, answers
-        slowing = 0.3 ** sum(done >= share for share in _SLOWER_AT)
-        learning.param_groups[0]["lr"], drawing.param_groups[0]["lr"] = (
-            0.1 * slowing,
-            5e-4 * slowing,
-        )
+        slowing = _SLOWING ** sum(done >= share for share in slower_at)
+        learning.param_groups[0]["lr"] = _STUDENT_RATE * slowing
+        drawing.param_groups[0]["lr"] = rate * slowing
 
         student.train()
         for number in range(_STUDENT_STEPS):

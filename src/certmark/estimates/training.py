@@ -173,7 +173,7 @@ def _published(
                 one_step = replace(job, box=Client(job.box.model, zeroth_order._COST))
                 zeroth_order._fine_tune(network, one_step, images, chosen.noise, chosen)
         return student
-    generator = published.Generator(job.shape).to(job.trainer.device)
+    generator = published.generator_for(job.shape, student.module).to(job.trainer.device)
     cost = (published._STUDENT_STEPS + 2) * published._BATCH_SIZE
     torch.optim.SGD(generator.parameters())  # the first optimizer takes seconds to import
     with (

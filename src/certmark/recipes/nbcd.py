@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -107,9 +108,9 @@ def _substitutes(data: str, scale: Scale) -> Iterator[Row]:
     for network, numbers in _SUBSTITUTES[data].items():
         paper = dict(zip(("original", "accuracy", "ratio"), numbers.split(), strict=True))
         for method in _METHODS:
-            jobs = [_substitute(scale, data, method, network)] if network in scale.boxes else []
-            labels = {"network": network, "method": method}
-            yield Row(labels, jobs, paper if method == "published" else {})
+            job = _substitute(scale, data, method, network) if network in scale.boxes else None
+            labels = {"network": network, "method": method, "queries": job and job.queries}
+            yield Row(labels, [job] if job else [], paper if method == "published" else {})
 
 
 def _budgets(scale: Scale) -> Iterator[Row]:
@@ -142,6 +143,7 @@ def _defences(scale: Scale) -> Iterator[Row]:
 
 
 def _privacy(scale: Scale) -> Iterator[Row]:
+    scale = replace(scale, cifar10=scale.audited_data, epochs=scale.audited_epochs)
     published, noise = _substitute(scale, "CIFAR-10", "published"), f"gaussian:{scale.sigmas[0]}"
     subjects: dict[str, Trained | Substitute | Hardened] = {
         "original": published.box,
@@ -209,7 +211,7 @@ RECIPES = (
         _SUBSTITUTE,
         partial(_substitutes, "SVHN"),
         ("original", "accuracy", "ratio"),
-        (claims.close_substitute("SVHN", "99.03% to 100.40%", 0.9903),),
+        (claims.close_substitute("SVHN", "99.03% to 100.40%", 0.9903), claims.ON_ANY_DIGITS),
     ),
     Recipe(
         "nbcd-table-4",
@@ -226,7 +228,8 @@ RECIPES = (
         "nbcd-table-5",
         "Membership inference",
         "Test accuracy, and how often a threshold on the confidence in the true class tells "
-        "training images from test images, with its 95% interval. Smoothing is Gaussian, at 0.25.",
+        "training images from test images, with its 95% interval. Smoothing is Gaussian, at 0.25. "
+        "The black box is trained until it overfits, or there would be nothing to hide.",
         _privacy,
         ("accuracy", "success", "low", "high"),
         claims.PRIVACY,

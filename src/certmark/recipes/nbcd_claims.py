@@ -11,19 +11,34 @@ _RATIO_SLACK = 0.02
 _SEARCH_ERROR = 0.03
 
 
-def close_substitute(data: str, paper: str, least: float) -> Claim:
-    def judge(table: Table) -> Judgement:
-        ratios, own = (table.column("ratio", method=each) for each in ("published", "default"))
-        ours = f"{span(ratios, '.1%')}; certmark's method {span(own, '.1%')}"
-        return ours, min(ratios) >= least - _RATIO_SLACK
+def _keeps_accuracy(least: float, table: Table) -> Judgement:
+    ratios, own = (table.column("ratio", method=each) for each in ("published", "default"))
+    ours = f"{span(ratios, '.1%')}; certmark's method {span(own, '.1%')}"
+    return ours, min(ratios) >= least - _RATIO_SLACK
 
+
+def close_substitute(data: str, paper: str, least: float) -> Claim:
     return Claim(
         f"A data-free substitute keeps nearly all of the accuracy on {data}",
         paper,
         "every ratio is at most 2 points under the paper's least",
-        judge,
+        partial(_keeps_accuracy, least),
         needs_paper_scale=True,
     )
+
+
+def _on_any_digits(table: Table) -> Judgement:
+    ours, holds = _keeps_accuracy(0.9903, table)
+    in_full = all(row.labels["queries"] >= 2_000_000 for row in table.where(method="published"))
+    return ours, holds if in_full else None
+
+
+ON_ANY_DIGITS = Claim(
+    "With 2M queries, it does so on this scale's digits and networks",
+    "99.03% to 100.40% on SVHN",
+    "every ratio is at most 2 points under the paper's least; judged only at 2M queries",
+    _on_any_digits,
+)
 
 
 def _enough_queries(table: Table) -> Judgement:
@@ -126,6 +141,12 @@ PRIVACY = (
         "51.48% against 54.45%",
         _LEAK_RULE,
         partial(_leaks_less, "NBCD", "Base"),
+    ),
+    Claim(
+        "Membership inference succeeds less on certmark's substitute than on the original",
+        "53.98% against 56.94%, for its own substitute",
+        _LEAK_RULE,
+        partial(_leaks_less, "default substitute", "original"),
     ),
 )
 

@@ -53,6 +53,8 @@ class Scale:
     shapes: tuple[float, ...] = _setting("β")
     shape_sigmas: tuple[float, ...] = _setting("σ for each β")
     shape_epochs: int = _setting("epochs for each noise")
+    audited_data: Data = _setting("the audited black box's data")
+    audited_epochs: int = _setting("epochs for the audited black box")
     audited_images: int = _setting("members, and as many others")
     audit_draws: int = _setting("votes shown to the attacker")
     probabilities: tuple[float, ...] = _setting("top-class probabilities")
@@ -110,6 +112,8 @@ PAPER = Scale(
     shapes=(0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4),
     shape_sigmas=(0.25, 0.5, 0.75, 1),
     shape_epochs=20,
+    audited_data=Data("cifar10"),
+    audited_epochs=100,
     audited_images=10_000,
     audit_draws=100,
     probabilities=(0.55, 0.65, 0.75, 0.85, 0.95),
@@ -135,7 +139,6 @@ CPU = replace(
     boxes={"ResNet-34": "small-cnn"},
     student="small-cnn",
     cifar_queries=400_000,
-    svhn_queries=400_000,
     own_queries=30_000,
     own_epochs=8,
     cifar_budgets=(0.25, 1),
@@ -147,6 +150,8 @@ CPU = replace(
     draws=1000,
     shapes=(0.75, 1, 2, 2.25),
     shape_epochs=2,
+    audited_data=Data("cifar10", train=4000, test=4000),  # so few that a small network overfits
+    audited_epochs=60,
     audited_images=4000,
     audit_draws=20,
 )
@@ -191,6 +196,7 @@ def for_trial(scale: Scale) -> Scale:
         shapes=(1, 2),
         shape_sigmas=scale.shape_sigmas[:1],
         shape_epochs=1,
+        audited_epochs=5,
         audited_images=200,
         audit_draws=2,
         probabilities=scale.probabilities[-1:],
