@@ -7,6 +7,7 @@ from functools import cached_property
 from certmark.stats.densities import Density, Gaussian, Uniform
 from certmark.stats.radii import exact
 from certmark.stats.radii.bound import Bound, ball_inside
+from certmark.stats.radii.box import BOXES, Rooms
 from certmark.stats.radii.comparison import comparison
 from certmark.stats.radii.corner import corner
 from certmark.stats.radii.renyi import renyi
@@ -47,6 +48,12 @@ class Radius:
     """The total variation between the noise drawn for one image and the ideal. It comes off p."""
     pixel_error: float = 0.0
     """How far a pixel may lie from the value that it stands for. It comes off the radius."""
+    in_box: bool = False
+    """Whether only images with pixels from 0 to 1 need be covered."""
+
+    @property
+    def uses_box(self) -> bool:
+        return self.in_box and self.norm == 1 and self.density in BOXES
 
     @cached_property
     def _bounds(self) -> tuple[Bound, ...]:
@@ -58,12 +65,21 @@ class Radius:
         norm = max(2, self.norm) if isinstance(self.density, Gaussian) else self.norm
         return float(self.pixel_error * self.dimension ** (1 / norm))
 
-    def proved(self, probability: float) -> tuple[float, str]:
-        """The radius, rounded down, for a class of at least this probability; and by what bound."""
+    def proved(self, probability: float, rooms: Rooms | None = None) -> tuple[float, str]:
+        """The radius, rounded down, for a class of at least this probability; and by what bound.
+
+        Without the `rooms` of one image, it holds for every image.
+        """
         miss = 1 - probability + self.sampler_error + _ROUNDING
         radii = [(bound.at(miss) if miss < 0.5 else 0.0, bound.name) for bound in self._bounds]
         radius, name = max(radii, key=lambda each: each[0])
-        return max(0.0, self.sigma * radius * (1 - _ROUNDING) - self._image_error), name
+        radius = max(0.0, self.sigma * radius * (1 - _ROUNDING) - self._image_error)
+        if self.uses_box and miss < 0.5:
+            rooms = rooms or Rooms.of_any_image(self.dimension)
+            boxed = BOXES[self.density].radius(miss, self.sigma, rooms) * (1 - _ROUNDING)
+            if (boxed := boxed - self.pixel_error * self.dimension) > radius:
+                return boxed, "box"
+        return radius, name
 
     def at(self, probability: float) -> float:
         return self.proved(probability)[0]
