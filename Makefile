@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 HUB_TORCH := torch==2.14.1 torchvision==0.29.1
+HUB_TESTS := tests/integration/test_hub.py tests/integration/test_diffusers.py
 # Other people's servers, whose requirements conflict.
 PEERS := .venv-kserve/installed .venv-mlserver/installed .venv-mlflow/installed
 
@@ -36,10 +37,10 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python docs/reference.py
 
-# Needs Chromium on the PATH, and a network for four more environments and one pretrained model.
+# Needs Chromium on the PATH, and a network for four more environments and pretrained models.
 integration: .venv/installed-dev $(PEERS) .venv-hub/installed
-	$(BIN)/pytest tests/integration --ignore tests/integration/test_hub.py
-	.venv-hub/bin/pytest tests/integration/test_hub.py
+	$(BIN)/pytest tests/integration $(addprefix --ignore=,$(HUB_TESTS))
+	.venv-hub/bin/pytest $(HUB_TESTS)
 
 .venv-kserve/installed: PACKAGES := "kserve==0.21.*" onnxruntime pillow "tritonclient[http]"
 .venv-mlserver/installed: PACKAGES := "mlserver==1.7.*" pillow
@@ -52,7 +53,7 @@ $(PEERS): Makefile
 # timm needs torchvision, which does not load beside the PyTorch of constraints.txt.
 .venv-hub/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(HUB_TORCH) hypothesis pytest --editable ".[hf,timm]"
+	$(@D)/bin/pip install --quiet $(HUB_TORCH) hypothesis pytest --editable ".[diffusers,hf,timm]"
 	touch $@
 
 $(BIN)/pip:

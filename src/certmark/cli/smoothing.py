@@ -37,6 +37,8 @@ def certify(result: "CertifyResult") -> Iterator[str]:
     which = f"SHA-256 {about.sha256}" if about.sha256 else about.name
     runtime = about.runtime + (f" ({about.instruction_set})" if about.instruction_set else "")
     yield f"Classifier: {about.noise}, {runtime}, {about.precision}, {which}."
+    if about.base and about.base.diffusion:
+        yield f"Its denoiser is {about.base.diffusion.summary}."
     if result.artefact:
         yield f"Its graph is {result.artefact}."
 

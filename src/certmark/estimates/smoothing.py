@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -22,6 +23,7 @@ from certmark.files import cache_folder
 from certmark.models.answers import Answers
 from certmark.models.client import Client
 from certmark.models.loading import as_classifier
+from certmark.models.runtimes.denoised import DenoisedRuntime
 from certmark.noise import Sampler, parse_noise, sampler_for
 from certmark.progress import duration_text
 from certmark.settings.smoothing import CertifySettings, PredictSettings, TuneNoiseSettings
@@ -132,7 +134,10 @@ def _smooth(
         sent = count + checks + count * most + attack
         rehearsal.ask(model, images.shape, sent, settings.queries)
         rehearsal.note("this is the most that it sends; most images are settled in fewer draws")
-        stand_in = Client(StandIn(USUAL_CLASSES).like(model), 2**62 if client.pays else None)
+        like = StandIn(USUAL_CLASSES).like(model)
+        if front := model.runtime.front:  # a denoiser is free to run, and may take most of the time
+            like = replace(like, runtime=DenoisedRuntime(front, like))
+        stand_in = Client(like, 2**62 if client.pays else None)
         vote(stand_in, sampler, images, count * most + attack, rehearsal)
         if most_seconds:
             rehearsal.left_out -= max(0, rehearsal.seconds - most_seconds)

@@ -36,16 +36,19 @@ def load_model(settings: ModelSettings) -> Classifier:
     """Open a model and say what it does not say of itself. Every job accepts the result.
 
     The model is sent `(pixel_scale * x - mean) / std`, after any `clip` of noisy pixels to a range.
-    A denoiser's file needs the `base` model that it goes in front of, which the rest then describe.
+    A denoiser, which is a file or `diffusers:NAME`, needs the `base` model that it goes in front
+    of. The other arguments then describe that model.
     """
     model, base, classes = settings.model, settings.base, settings.classes
     weights = None if settings.weights is None else Path(settings.weights)
     described = model if base is None else base
     if settings.output_name and str(described).lower().endswith(".onnx"):
         described = f"{described}#{settings.output_name}"
-    opened = _open(described, weights, settings.input_shape)
-    if opened.card and opened.card.architecture == DENOISER and base is None:
-        raise InputError(f"{model} is a denoiser; give the model behind it as --base MODEL")
+    opened = None if _is_diffusion(described) else _open(described, weights, settings.input_shape)
+    if opened is None or (opened.card and opened.card.architecture == DENOISER):
+        raise InputError(
+            f"{described} is a denoiser; give it as MODEL, and the model behind it as --base MODEL"
+        )
     said = {name: value for name, value in vars(settings).items() if name in Spec.model_fields}
     listed = classes if isinstance(classes, str | os.PathLike) else None
     names = classes if listed is None else read_class_names(Path(listed))
@@ -65,7 +68,13 @@ def load_model(settings: ModelSettings) -> Classifier:
         resize=opened.resize or settings.input_shape is not None or framing is not None,
         reading=None,
     )
-    return loaded if base is None else behind_denoiser(_open(model), loaded)
+    if base is None:
+        return loaded
+    if not _is_diffusion(model):
+        return behind_denoiser(_open(model), loaded)
+    from certmark.models.diffusers_models import open_diffusers
+
+    return behind_denoiser(open_diffusers(str(model), loaded), loaded)
 
 
 def as_classifier(model: ModelLike, device: str, *, base: "ModelLike | None" = None) -> Classifier:
@@ -78,6 +87,10 @@ def as_classifier(model: ModelLike, device: str, *, base: "ModelLike | None" = N
         "cpu",
     )
     return model if stays else model.on(choose_device(device))
+
+
+def _is_diffusion(model: ModelLike) -> bool:
+    return isinstance(model, str) and model.startswith("diffusers:")
 
 
 def _as_words(options: dict[str, Any]) -> Iterator[str]:

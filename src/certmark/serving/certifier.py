@@ -16,7 +16,7 @@ from certmark.randomness import new_secret
 from certmark.settings.smoothing import ServeSettings
 from certmark.smoothing.engine import Job
 from certmark.smoothing.notes import about_endpoint
-from certmark.smoothing.proofs import proof_for, telling_radii
+from certmark.smoothing.proofs import proof_for, rooms_for, telling_radii
 from certmark.smoothing.smoothed import TELLING, Smoothed, now, queries_for_checks, set_up
 from certmark.stats.stopping import Verdict
 from certmark.stats.thresholds import with_thresholds
@@ -94,11 +94,11 @@ class Certifier:
             for index, image in enumerate(batch)
         )
         verdicts = dict(self._smoothed.sample(jobs, 0))
-        return [self._answer(verdicts[index], way) for index, way in enumerate(ways)]
+        return [self._answer(verdicts[at], batch[at], way) for at, way in enumerate(ways)]
 
-    def _answer(self, verdict: Verdict, conversion: Conversion) -> Answer:
+    def _answer(self, verdict: Verdict, image: Batch, conversion: Conversion) -> Answer:
         number, names = verdict.prediction, self._model.spec.class_names or ()
         name = None if number is None else names[number] if number < len(names) else str(number)
-        at_input, _ = self._proof.radius(verdict)
+        at_input, _ = self._proof.radius(verdict, rooms_for(self._proof, lambda: image))
         radius = conversion.radius(at_input, self._settings.norm)
         return Answer(number, name, number is None, radius, at_input, self.alpha, verdict.draws)

@@ -59,7 +59,8 @@ class Smoothing(Speed):
         str | None,
         Option(
             "TYPE",
-            "float32, bfloat16, float16 or int8. By default the model's own.",
+            "float32, bfloat16, float16 or int8. By default the model's own. For diffusers:NAME, "
+            "that of the denoiser.",
             one_of("float32", "bfloat16", "float16", "int8"),
         ),
     ] = None

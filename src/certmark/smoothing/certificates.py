@@ -74,6 +74,9 @@ class Terms(Record):
     iota: float
     rule: str
     """A hash of the looks and their error rates."""
+    box: Annotated[bool, Field(exclude_if=lambda box: not box)] = False
+    """Whether the radii may use the `box` bound. That changes the stopping rule, so a file that was
+    begun without it goes on without it."""
 
     @field_validator("norm")
     @staticmethod
@@ -96,7 +99,7 @@ class Terms(Record):
             "limit on draws": self.most_draws == other.most_draws,
             "alpha": self.alpha == other.alpha,
             "zeta or iota": (self.zeta, self.iota) == (other.zeta, other.iota),
-            "stopping rule": self.rule == other.rule,
+            "stopping rule": (self.rule, self.box) == (other.rule, other.box),
         }
         return next((what for what, is_same in same.items() if not is_same), None)
 

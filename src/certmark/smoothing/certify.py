@@ -80,7 +80,8 @@ def certify(settings: CertifySettings) -> CertifyResult:
         )
 
     def proof_with(draws: int) -> Proof:
-        return proof_for(sampler, norm, images.dimension, asked or (), draws, settings.alpha)
+        box = earlier is None or earlier.run.box
+        return proof_for(sampler, norm, images.dimension, asked or (), draws, settings.alpha, box)
 
     if earlier and client.pays and earlier.run.most_draws <= settings.draws:
         draws, proof = earlier.run.most_draws, proof_with(earlier.run.most_draws)
@@ -115,6 +116,7 @@ def certify(settings: CertifySettings) -> CertifyResult:
             zeta=settings.zeta,
             iota=settings.iota,
             rule=proof.fingerprint,
+            box=proof.uses_box,
             id=group.from_leader(lambda: run_id(new_secret("noise", settings.seed))),
             started=client.runtime.address and now(),
             canaries=Canaries.of(smoothed.expected.answers, telling.tolist()),

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-from certmark.data.images import Shape
+from certmark.data.images import Shape, shape_text
 from certmark.models.classifier import Classifier
+from certmark.models.runtimes import Diffusion
 from certmark.models.runtimes.processor import instruction_set
 from certmark.models.spec import UNLESS_NONE, Record, Spec
 from certmark.noise import Sampler
@@ -17,6 +18,7 @@ class Base(Record):
     sha256: str | None
     spec: Spec
     denoiser_sha256: str | None
+    diffusion: Annotated[Diffusion | None, UNLESS_NONE] = None
 
 
 class Endpoint(Record):
@@ -64,21 +66,39 @@ class Description(Record):
             and model.card.denoiser_for not in ("unknown", self.base.sha256)
         ):
             yield "the denoiser was trained for another model, so less may be certified"
+        if self.base and self.base.diffusion:
+            yield from self._about_diffusion(self.base.spec.input_shape)
+
+    def _about_diffusion(self, of_base: Shape | None) -> Iterator[str]:
+        yield "if the diffusion model was trained on these images, it will do worse on new ones"
+        if not self.noise.startswith("gaussian:"):
+            yield "the diffusion model learnt to remove Gaussian noise, so less may be certified"
+        if (own := self.spec.input_shape) and of_base not in (None, own):
+            yield (
+                f"noise is added and removed at the diffusion model's {shape_text(own)}, and the "
+                f"result is resized to {shape_text(of_base or ())} for the model behind it"
+            )
 
 
 def describe(
     model: Classifier, sampler: Sampler, shape: Shape, precision: str, exported_from: str | None
 ) -> Description:
     runtime, base, endpoint = model.runtime, None, None
-    if inner := runtime.base:
-        denoiser = runtime.front.sha256 if runtime.front else None
-        base = Base(sha256=inner.runtime.sha256, spec=inner.spec, denoiser_sha256=denoiser)
+    if (inner := runtime.base) and (front := runtime.front):
+        base = Base(
+            sha256=inner.runtime.sha256,
+            spec=inner.spec,
+            denoiser_sha256=front.sha256,
+            diffusion=front.diffusion,
+        )
     if runtime.address is not None:
         rounding = "clipped to 0 to 1 and sent as 8 bits" if runtime.is_8_bit else None
         endpoint = Endpoint(address=runtime.address, rounding=rounding)
     card = (inner or model).card
     local = (inner or model).runtime
     on_processor = not local.on_gpu and (local.graph, local.module) != (None, None)
+    if base and base.diffusion:  # which runs here, wherever the model behind it does
+        on_processor |= not (runtime.front or runtime).on_gpu
     return Description(
         sha256=runtime.sha256,
         name=model.name,

@@ -172,7 +172,7 @@ def _noise(beta: float, sigma: float) -> Noise:
 def _score(beta: float, noises: Sequence[Noise], trials: Trials, norm: float) -> ShapeScore:
     radii = {
         str(noise): [
-            ideal_radius(noise, norm, trials.dimension, probability)[0]
+            ideal_radius(noise, norm, trials.dimension, probability, in_box=True)[0]
             for probability in trials.probabilities[str(noise)]
         ]
         for noise in noises

@@ -7,6 +7,7 @@ from certmark.errors import InputError, RunError
 from certmark.noise import Noise, parse_noise
 from certmark.noise.splitting import Splitting
 from certmark.randomness import derive_seed, new_secret
+from certmark.rendering.numbers import radius_text
 from certmark.settings import job
 from certmark.settings.smoothing import RadiusSettings
 from certmark.smoothing.proofs import ideal_radius, require_ball
@@ -38,6 +39,7 @@ def radius(settings: RadiusSettings) -> RadiusResult:
     """The radius in the Lp `norm`, on `dim` pixel values, for a class of probability at least `p`.
 
     It is for the ideal noise. `certify` gives up a little more, for its sampler and for float32.
+    In L1 it may prove more, since pixels stay from 0 to 1, and a note then says how much.
     """
     noise, norm, dim, p = parse_noise(settings.noise), settings.norm, settings.dim, settings.p
     require_ball(norm, dim)
@@ -81,6 +83,11 @@ def _search(
 def _notes(noise: Noise, norm: float, dim: int, p: float, certified: float) -> Iterator[str]:
     if noise.table is not None:
         yield "this holds for certmark's table of your density, so draw the noise with certmark"
+    if (boxed := ideal_radius(noise, norm, dim, p, in_box=True)[0]) > certified:
+        yield (
+            "this allows any change; among images with pixels from 0 to 1, which is what "
+            f"`certify` covers, the radius is at least {radius_text(boxed)}"
+        )
     if p <= 0.5:
         yield "the true radius is zero: a class with no majority need not be the top one"
     elif isinstance(noise, Splitting):

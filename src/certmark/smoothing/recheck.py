@@ -29,7 +29,7 @@ from certmark.smoothing.certificates import (
 )
 from certmark.smoothing.description import Description
 from certmark.smoothing.engine import Job
-from certmark.smoothing.proofs import Proof, proof_of_reachable, telling_radii
+from certmark.smoothing.proofs import Proof, proof_of_reachable, rooms_for, telling_radii
 from certmark.smoothing.sample import Sample
 from certmark.smoothing.smoothed import Smoothed, queries_for_checks, set_up
 from certmark.stats.binomial import lower_bound, upper_tail
@@ -84,7 +84,9 @@ def recheck(settings: RecheckSettings) -> RecheckResult:
         raise InputError("every draw is a query; give --queries N, the most that you will pay for")
     data = Sample.open(client, sampler, voting).exact
     radii = run.radii or telling_radii(sampler.noise, norm, data.dimension)
-    proof = proof_of_reachable(sampler, norm, data.dimension, (0.0,), run.most_draws, run.alpha)
+    proof = proof_of_reachable(
+        sampler, norm, data.dimension, (0.0,), run.most_draws, run.alpha, run.box
+    )
     draws = settings.draws if isinstance(sampler, GridSampler) else sampler.noise.passes
     # The file's writer must not know which rows are picked.
     secret, answered = new_secret("recheck", settings.seed), _answered(rows)
@@ -147,12 +149,15 @@ def _as_certified(settings: RecheckSettings, named: Description) -> PredictSetti
     spec = named.spec.updated(model.spec.model_dump())
     model = replace(model, spec=model.runtime.completed(spec), resize=True)
     local = (model.runtime.module, model.runtime.graph) != (None, None)
+    precision = named.precision if local and named.precision in _PRECISIONS else None
+    if named.base and (step := named.base.diffusion) and step.precision.endswith("16"):
+        precision = step.precision
     return PredictSettings(
         model,
         settings.data,
         split=settings.split,
         noise=stored_noise(named.noise, named.noise_table) if named.noise_table else named.noise,
-        precision=named.precision if local and named.precision in _PRECISIONS else None,
+        precision=precision,
         device=settings.device,
     )
 
@@ -206,7 +211,7 @@ def _arithmetic(
         elif not 0.5 < row.probability <= lower_bound(row.draws, row.draws, run.alpha):
             return False
         verdict = Verdict(row.prediction, row.probability, row.draws, levels)
-        return _is_within(row, proof.radius(verdict)[0], data, float(run.norm))
+        return _is_within(row, verdict, proof, data, float(run.norm))
 
     return _check(
         "arithmetic",
@@ -216,8 +221,9 @@ def _arithmetic(
     )
 
 
-def _is_within(row: Certificate, at_input: float, data: Images, norm: float) -> bool:
-    (conversion,) = conversions(data.subset(np.array([row.index])))
+def _is_within(row: Certificate, verdict: Verdict, proof: Proof, data: Images, norm: float) -> bool:
+    (conversion,) = conversions(one := data.subset(np.array([row.index])))
+    at_input, _ = proof.radius(verdict, rooms_for(proof, one.batch))
     return (
         0 <= row.radius <= conversion.radius(at_input, norm) * _SLACK
         and (row.model_input_radius or 0) <= at_input * _SLACK
@@ -227,8 +233,10 @@ def _is_within(row: Certificate, at_input: float, data: Images, norm: float) -> 
 def _classifier(run: Run, smoothed: Smoothed) -> Check:
     named, own = run.classifier, smoothed.description
     hashes, its = ({each.sha256, each.exported_from} - {None} for each in (named, own))
+    denoisers = {each.base and each.base.denoiser_sha256 for each in (named, own)}
     same = {
         "hash": bool(hashes & its) or not (hashes or its),
+        "denoiser": len(denoisers) == 1,
         "precision": named.precision == own.precision,
         "preprocessing": named.spec == own.spec,
         "noise": (named.noise, named.noise_table) == (own.noise, own.noise_table),
@@ -268,7 +276,7 @@ def _fresh_draws(
 
     def is_refuted(row: Certificate, now: Verdict) -> bool:
         if not isinstance(sampler, GridSampler):
-            holds = _is_within(row, proof.radius(now)[0], data, norm)
+            holds = _is_within(row, now, proof, data, norm)
             return now.prediction != row.prediction or not holds
         misses = draws - round(now.probability * draws)
         return upper_tail(misses, draws, 1 - row.probability) * len(rows) <= FALSE_ALARM

@@ -14,10 +14,11 @@ from certmark.process_group import ProcessGroup
 from certmark.progress import log, progress
 from certmark.smoothing.certificates import Certificate, CertificateFile, image_key
 from certmark.smoothing.engine import Job, Standing
-from certmark.smoothing.proofs import Proof, proof_of_reachable
+from certmark.smoothing.proofs import Proof, proof_of_reachable, rooms_for
 from certmark.smoothing.sample import Sample
 from certmark.smoothing.sharing import Keep, share_out
 from certmark.smoothing.smoothed import Smoothed, now
+from certmark.stats.radii.box import Rooms
 from certmark.stats.stopping import Verdict, Votes, likely_draws
 from certmark.stats.thresholds import with_thresholds
 
@@ -39,10 +40,10 @@ class Rounds:
         self._read = lru_cache(max(1, _HELD_PIXELS // images.dimension))(self._read_again)
         self._proof_to: Callable[[tuple[float, ...]], Proof] = cache(
             lambda radii: proof_of_reachable(
-                smoothed.sampler, norm, images.dimension, radii, run.most_draws, run.alpha
+                smoothed.sampler, norm, images.dimension, radii, run.most_draws, run.alpha, run.box
             )
         )
-        self._likely_draws = cache(self._draws_at)
+        self._likely_draws, self._rooms = cache(self._draws_at), cache(self._rooms_of)
         self.indices, self._waiting = [*self._places], set(self.unfinished())
 
     def unfinished(self) -> list[int]:
@@ -124,6 +125,9 @@ class Rounds:
             raise RunError(f"image {index} of {self._images.name} changed during the run")
         return image
 
+    def _rooms_of(self, index: int) -> Rooms | None:
+        return rooms_for(self._proof(self._places[index]), partial(self._read, index))
+
     def _job(self, index: int) -> Job:
         run, row, at = self._file.run, self._file.rows[index], self._places[index]
         secret = bytes.fromhex(run.unfinished[image_key(index, row.image)])
@@ -133,7 +137,8 @@ class Rounds:
     def _row(self, standing: Standing) -> Certificate:
         index, verdict, draws, votes = standing
         converted, run = self._converted[at := self._places[index]], self._file.run
-        radius, bound = self._proof(at).radius(verdict)
+        rooms = None if verdict.prediction is None else self._rooms(index)
+        radius, bound = self._proof(at).radius(verdict, rooms)
         return Certificate(
             index=index,
             label=self._labels[at],

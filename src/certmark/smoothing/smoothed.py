@@ -21,6 +21,7 @@ from certmark.models.canaries import (
 from certmark.models.client import Client
 from certmark.models.conversion import read_graph_with, save_graph
 from certmark.models.loading import as_classifier
+from certmark.models.runtimes.denoised import for_noise
 from certmark.noise import Sampler, SplitSampler, sampler_for
 from certmark.process_group import ALONE, ProcessGroup
 from certmark.settings.smoothing import CertifySettings, ServeSettings, Smoothing
@@ -54,6 +55,7 @@ def set_up(settings: Smoothing, queries: int | None) -> tuple[BaseClient, Sample
         raise InputError(
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
+    model = for_noise(model, noise, settings.precision)
     certifies = isinstance(settings, CertifySettings | ServeSettings)
     form = Form(settings.precision, certifies=certifies, given=model)
     runtime = (model := in_precision(model, form.precision, noise)).runtime

@@ -13,10 +13,11 @@ from certmark.data.images import Batch
 from certmark.errors import CertmarkError, InputError, RunError, one_line
 from certmark.lazy import torch, torch_in_use
 from certmark.models.meter import Meter
-from certmark.models.spec import Spec
+from certmark.models.spec import Record, Spec
 
 if TYPE_CHECKING:
     from certmark.models.classifier import Classifier
+    from certmark.noise import Noise
 
 Keep = Callable[[slice, Any], None]
 """Takes the outputs for some rows of a batch, as the model gave them."""
@@ -29,6 +30,25 @@ _MOST_REFUSALS_IN_A_ROW = 32  # beyond, the model is broken rather than choosy
 
 class ModelFailure(RunError):
     """The model's own code raised an error."""
+
+
+class Diffusion(Record):
+    """The one step of a diffusion model that serves as a denoiser."""
+
+    weights_sha256: str
+    """Of the file, as a model hub shows it."""
+    time_step: int
+    """Counted from 0."""
+    sigma: float
+    """Of the noise that the model expects at that step, on pixels from 0 to 1."""
+    precision: str
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"time step {self.time_step} (σ = {self.sigma:g}) of the diffusion model whose weights "
+            f"have SHA-256 {self.weights_sha256}, in {self.precision}"
+        )
 
 
 class Runtime:
@@ -86,6 +106,10 @@ class Runtime:
         return 0.05 if self.precision.endswith("16") else 1e-3
 
     @property
+    def diffusion(self) -> Diffusion | None:
+        return None
+
+    @property
     def mixes_images(self) -> bool:
         """Whether it is known to let one image of a batch change the answer to another."""
         return False
@@ -104,6 +128,10 @@ class Runtime:
 
     def in_precision(self, precision: str) -> Runtime:
         raise InputError(f"this model cannot be run in {precision}; leave out --precision")
+
+    def for_noise(self, noise: Noise, precision: str | None) -> Runtime:
+        """If it is a denoiser that serves many noises, the one for this job."""
+        return self
 
     def completed(self, spec: Spec) -> Spec:
         """`spec` with what the model says of itself. Refuses what the model cannot take."""

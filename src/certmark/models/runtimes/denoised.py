@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from certmark.data.images import Batch, shape_text
 from certmark.errors import InputError
 from certmark.lazy import torch
 from certmark.models.classifier import Classifier
 from certmark.models.meter import Meter
 from certmark.models.runtimes import Keep, Refused, Runtime
+from certmark.noise import Noise
 from certmark.randomness import digest
 
 
@@ -37,7 +40,12 @@ class DenoisedRuntime(Runtime):
 
     @property
     def precision(self) -> str:
-        return self._inner.precision
+        narrowed = self.front.precision != "float32"
+        return self.front.precision if narrowed else self._inner.precision
+
+    @property
+    def tolerance(self) -> float:
+        return max(self.front.tolerance, self._inner.tolerance)
 
     @property
     def mixes_images(self) -> bool:
@@ -73,16 +81,20 @@ class DenoisedRuntime(Runtime):
             self._inner.ask(self._denoised(batch), meter, keep, refused)
 
     def _denoised(self, batch: Batch) -> Batch:
-        cleaned: Batch = self.front.run(batch).cpu().numpy()
+        size = self.front.batch_size(batch[0].size)  # a server's batch can be far larger
+        parts = (self.front.run(batch[at : at + size]) for at in range(0, len(batch), size))
+        cleaned: Batch = np.concatenate([each.cpu().numpy() for each in parts])
         return self.base.spec.prepare(cleaned.clip(0, 1))
 
 
 def behind_denoiser(denoiser: Classifier, base: Classifier) -> Classifier:
     card = denoiser.card
     if card is None or card.denoiser_for is None or denoiser.runtime.module is None:
-        raise InputError("--base goes with a denoiser from `harden --via denoiser`")
+        raise InputError(
+            "--base goes with a denoiser: diffusers:NAME, or a file from `harden --via denoiser`"
+        )
     shape, wanted = card.spec.input_shape, base.spec.input_shape
-    if shape and wanted and shape != wanted:
+    if shape and wanted and shape != wanted and not denoiser.runtime.diffusion:
         raise InputError(
             f"the denoiser is for {shape_text(shape)}, and --base takes {shape_text(wanted)}"
         )
@@ -94,6 +106,19 @@ def behind_denoiser(denoiser: Classifier, base: Classifier) -> Classifier:
         spec=card.spec.updated(base.spec.model_dump(include=kept)),
         card=card,
         files=(*denoiser.files, *base.files),
-        name=base.name and f"{base.name}, denoised as {runtime.joint_hash[:16]}",
+        name=_name(base.name, runtime),
         arguments=(denoiser.arguments[0], f"--base={model}", *options),
     )
+
+
+def for_noise(model: Classifier, noise: Noise, precision: str | None) -> Classifier:
+    """With any diffusion model in it at the time step for `noise`, and in `precision`."""
+    front, base = model.runtime.front, model.runtime.base
+    if front is None or base is None or (tuned := front.for_noise(noise, precision)) is front:
+        return model
+    runtime = DenoisedRuntime(tuned, base)
+    return replace(model, runtime=runtime, name=_name(base.name or model.name, runtime))
+
+
+def _name(base: str | None, runtime: DenoisedRuntime) -> str | None:
+    return base and f"{base}, denoised as {runtime.joint_hash[:16]}"

@@ -283,6 +283,7 @@ def _facts(run: Certification) -> Facts:
         "Noisy pixels were": endpoint.rounding if endpoint else None,
         "Hash of the model": about.sha256,
         "Substitute for": about.substitute_for,
+        "Denoiser": about.base.diffusion.summary if about.base and about.base.diffusion else None,
         "Behind the denoiser": (about.base.sha256 or "no hash") if about.base else None,
         "Runtime": f"{about.runtime}, {about.precision}",
         "Input": about.spec.input_shape and shape_text(about.spec.input_shape),
