@@ -68,7 +68,7 @@ def test_the_attack_breaks_no_certificate_unless_they_are_inflated(
     noise, norm, inflation, owner, monkeypatch
 ):
     honest = Radius.proved
-    monkeypatch.setattr(Radius, "proved", lambda self, p: (inflation * honest(self, p)[0], "any"))
+    monkeypatch.setattr(Radius, "proved", lambda *given: (inflation * honest(*given)[0], "any"))
     model = (
         owner.module if norm == 2 else half_space(np.eye(144)[0] if norm == 1 else [1] * 144, 0.2)
     )
@@ -87,7 +87,7 @@ def test_the_attack_breaks_no_certificate_unless_they_are_inflated(
 
 def test_a_false_certificate_is_reported_loudly(cli, own_file, data, tmp_path, monkeypatch):
     honest = Radius.proved
-    monkeypatch.setattr(Radius, "proved", lambda self, p: (9 * honest(self, p)[0], "inflated"))
+    monkeypatch.setattr(Radius, "proved", lambda *given: (9 * honest(*given)[0], "inflated"))
     words = "--noise", "gaussian:0.25", "--limit", 2, "--draws", 300, "--out", tmp_path / "rows"
     ran = cli(
         "certify", own_file, "--data", data, *words, "--attack", "--report", tmp_path / "r.htm"

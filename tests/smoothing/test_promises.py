@@ -22,7 +22,7 @@ def unshared_alpha(monkeypatch):
 
 def inflated_radius(monkeypatch):
     honest = Radius.proved
-    monkeypatch.setattr(Radius, "proved", lambda bound, p: (1.1 * honest(bound, p)[0], "inflated"))
+    monkeypatch.setattr(Radius, "proved", lambda *given: (1.1 * honest(*given)[0], "inflated"))
 
 
 LOOSENINGS = pytest.mark.parametrize("loosen", [None, unshared_alpha, inflated_radius])
