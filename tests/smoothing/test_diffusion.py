@@ -24,6 +24,7 @@ from certmark.models.spec import Spec
 from certmark.noise import parse_noise
 from certmark.serving.certifier import Certifier
 from certmark.settings.smoothing import ServeSettings
+from certmark.smoothing.certificates import Run
 
 SIGNALS = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))  # Ho et al.'s schedule
 MEAN, SPREAD = 0.45, 0.15
@@ -114,6 +115,29 @@ def test_recheck_builds_the_same_one_and_tells_other_weights(hub, base, precisio
     assert not last.passed and "denoiser" in last.detail
 
 
+@pytest.mark.parametrize(
+    ("field", "false"), [("weights_sha256", "b" * 64), ("time_step", 3), ("sha256", "c" * 64)]
+)
+def test_recheck_tells_a_file_that_misnames_its_parts(hub, field, false, tmp_path):
+    out = tmp_path / "rows.jsonl"
+    certmark.certify("diffusers:a", grey(1), base=PLANE.forward, out=out, **RUN)
+    header, row = map(json.loads, out.read_text().splitlines())
+    base = header["classifier"]["base"]
+    (base if field in base else base["diffusion"])[field] = false
+    row["run"] = Run.model_validate(header).tags[0]
+    out.write_text(f"{json.dumps(header)}\n{json.dumps(row)}\n")
+    last = certmark.recheck("diffusers:a", out, grey(1), base=PLANE.forward).checks[-1]
+    assert (last.name, last.passed) == ("classifier", False)
+
+
+def test_float32_is_asked_of_the_denoiser_alone(hub):
+    def described(precision):
+        run = RUN | {"base": PLANE.forward, "precision": precision}
+        return certmark.predict("diffusers:a", grey(1), **run).classifier
+
+    assert described("float32") == described(None)
+
+
 def test_the_command_line_resumes_and_reports(hub, cli, tmp_path):
     certmark.export(certmark.load_model(PLANE, input_shape=(1, 2, 2)), out=tmp_path / "m.onnx")
     np.savez(tmp_path / "d.npz", x_test=grey(3))
@@ -152,7 +176,7 @@ def test_an_estimate_counts_the_denoiser_and_sends_no_query(hub, monkeypatch):
         ({"noise": None}, "give --noise"),
         ({"noise": "splitting:0.5"}, "give --noise gaussian:0.5"),
         ({"noise": "cauchy:0.5"}, "too unlike"),
-        ({"precision": "int8"}, "cannot be run in int8"),
+        ({"precision": "int8"}, "bfloat16, not 'int8'"),
     ],
 )
 def test_bad_input_is_refused(hub, options, reason):

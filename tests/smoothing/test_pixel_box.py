@@ -131,3 +131,42 @@ def test_radius_says_what_the_box_adds():
     result = certmark.radius("gaussian:1", norm=1, dim=784, p=0.98)
     assert result.certified == pytest.approx(2.0537, abs=1e-4) and "4.466" in result.notes[0]
     assert not certmark.radius("gaussian:0.25", norm=1, dim=784, p=0.98).notes
+
+
+def always_0(images):
+    return (images[:, 0, 0, 0] > 99).long()
+
+
+def test_an_image_outside_the_box_gets_no_radius_from_it():
+    """Its pixels have more room than 1, even among the images in the box."""
+    images = certmark.load_data(black(1))
+    shifted = replace(images, pixels=np.full((1, 1, 6, 6), -0.7, np.float32))
+    with pytest.raises(certmark.InputError, match="from 0 to 1"):
+        certmark.certify(always_0, shifted, **RUN | {"draws": 1000})
+
+
+def test_an_images_own_room_never_loses_a_radius_that_ended_its_draws():
+    tiny, run = np.full((1, 2, 2), 128, np.uint8), RUN | {"draws": 2000}
+    found = certmark.certify(always_0, tiny, radii=[3.5], **run)
+    assert found.certified_accuracy[-1].certified == 1
+
+
+def test_recheck_refuses_a_radius_from_the_box_under_another_name(tmp_path):
+    certmark.certify(always_0, black(1), out=(out := tmp_path / "rows"), **RUN | {"draws": 1000})
+    out.write_text(out.read_text().replace('"bound":"box"', '"bound":"gaussian"'))
+    last = certmark.recheck(always_0, out, black(1)).checks[-1]
+    assert (last.name, last.passed) == ("arithmetic", False)
+
+
+@pytest.mark.parametrize("norm", [1, 2])
+def test_whatever_gives_a_radius_from_the_box_says_what_it_covers(norm, tmp_path):
+    model, out = certmark.load_model(always_0, input_shape=(1, 6, 6)), tmp_path / "rows.jsonl"
+    run = {"noise": "gaussian:1", "norm": norm, "draws": 1000}
+    texts = [
+        " ".join(certmark.certify(model, black(1), out=out, **run).notes),
+        " ".join(certmark.recheck(model, out, black(1), draws=100).notes),
+        " ".join(Certifier(ServeSettings(model, **run)).notes),
+    ]
+    certmark.report([out], out=tmp_path / "page.html")
+    texts.append((tmp_path / "page.html").read_text("utf-8"))
+    assert ["keep every pixel from 0 to 1" in each for each in texts] == [norm == 1] * 4

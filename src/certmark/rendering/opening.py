@@ -29,6 +29,7 @@ from certmark.rendering.results import (
 from certmark.smoothing.certificates import (
     ABOUT_SEED,
     Run,
+    about_box,
     about_copies,
     about_unfinished,
     read_certificates,
@@ -129,7 +130,7 @@ def _from_certificates(path: Path) -> Certification:
             "the run was interrupted, and the images that finished first are not typical, so no "
             "interval holds"
         )
-    notes += about_copies([row.image for row in rows])
+    notes += [*about_box(rows), *about_copies([row.image for row in rows])]
     saved = {
         "images": len(rows),
         "abstained": sum(row.prediction is None for row in rows),

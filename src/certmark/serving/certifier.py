@@ -14,6 +14,7 @@ from certmark.errors import InputError
 from certmark.noise import GridSampler
 from certmark.randomness import new_secret
 from certmark.settings.smoothing import ServeSettings
+from certmark.smoothing.certificates import ABOUT_BOX
 from certmark.smoothing.engine import Job
 from certmark.smoothing.notes import about_endpoint
 from certmark.smoothing.proofs import proof_for, rooms_for, telling_radii
@@ -63,6 +64,8 @@ class Certifier:
             smoothed.artefact(),
             [*about_endpoint(smoothed, now()), *smoothed.notes],
         )
+        if self._proof.uses_box:
+            self.notes.append(ABOUT_BOX)
         if self._model.noise != self.description.noise:
             self.notes.append(
                 "the model was not hardened for this noise, so little may be certified"

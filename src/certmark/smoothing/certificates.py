@@ -233,6 +233,12 @@ def read_certificates(
 
 
 ABOUT_SEED = "the noise came from --seed, so nothing holds for images made by someone who knew it"
+ABOUT_BOX = "these L1 radii cover only changes that keep every pixel from 0 to 1"
+
+
+def about_box(rows: Sequence[Certificate]) -> Iterator[str]:
+    if any(row.bound == "box" for row in rows):
+        yield ABOUT_BOX
 
 
 def naming_images(indices: Sequence[int]) -> str:

@@ -22,6 +22,7 @@ from certmark.smoothing.certificates import (
     Canaries,
     CertificateFile,
     Run,
+    about_box,
     about_copies,
     about_unfinished,
     image_key,
@@ -169,6 +170,7 @@ def certify(settings: CertifySettings) -> CertifyResult:
         out=path,
         notes=(
             *about_unfinished(rows),
+            *about_box(rows),
             *gate.out_of_reach(),
             *(found.notes() if found else ()),
             *notes_on(smoothed, data, clean, seen, file.run.started, settings.seed),

@@ -33,7 +33,13 @@ class Proof(Protocol):
 
 def rooms_for(proof: Proof, image: Callable[[], Batch]) -> Rooms | None:
     """The image, as the noise is added to it, is read only if the radius depends on it."""
-    return Rooms.of(image(), PIXEL_ERROR) if proof.uses_box else None
+    if not proof.uses_box:
+        return None
+    pixels = image()
+    low, high = pixels.min(), pixels.max()
+    if not 0 <= low <= high <= 1:  # an `Images` may have been given other pixels since it was read
+        raise InputError(f"an image has pixels from {low:g} to {high:g}; expected from 0 to 1")
+    return Rooms.of(pixels, PIXEL_ERROR)
 
 
 def require_ball(norm: float, dimension: int) -> None:

@@ -22,6 +22,7 @@ from certmark.smoothing.certificates import (
     ABOUT_SEED,
     Certificate,
     Run,
+    about_box,
     about_copies,
     about_unfinished,
     naming_images,
@@ -94,7 +95,7 @@ def recheck(settings: RecheckSettings) -> RecheckResult:
     checking = queries_for_checks(client, data.dimension, len(picked))
     client.meter.require_room(checking + len(picked) * draws, "--limit or --draws")
 
-    notes = [*_about_sample(counted, data), *[ABOUT_SEED] * run.seeded]
+    notes = [*_about_sample(counted, data), *about_box(counted), *[ABOUT_SEED] * run.seeded]
     checks = [_images(rows, counted, data)]
     if checks[-1].passed:
         checks.append(_arithmetic(run, rows, data, proof, sampler))
@@ -223,9 +224,10 @@ def _arithmetic(
 
 def _is_within(row: Certificate, verdict: Verdict, proof: Proof, data: Images, norm: float) -> bool:
     (conversion,) = conversions(one := data.subset(np.array([row.index])))
-    at_input, _ = proof.radius(verdict, rooms_for(proof, one.batch))
+    at_input, bound = proof.radius(verdict, rooms_for(proof, one.batch))
     return (
-        0 <= row.radius <= conversion.radius(at_input, norm) * _SLACK
+        (bound != "box" or row.bound == bound)  # under another name it would claim any change
+        and 0 <= row.radius <= conversion.radius(at_input, norm) * _SLACK
         and (row.model_input_radius or 0) <= at_input * _SLACK
     )
 
@@ -233,10 +235,10 @@ def _is_within(row: Certificate, verdict: Verdict, proof: Proof, data: Images, n
 def _classifier(run: Run, smoothed: Smoothed) -> Check:
     named, own = run.classifier, smoothed.description
     hashes, its = ({each.sha256, each.exported_from} - {None} for each in (named, own))
-    denoisers = {each.base and each.base.denoiser_sha256 for each in (named, own)}
+    parts = [each.base and each.base.model_dump(exclude={"spec"}) for each in (named, own)]
     same = {
         "hash": bool(hashes & its) or not (hashes or its),
-        "denoiser": len(denoisers) == 1,
+        "denoiser or base": parts[0] == parts[1],
         "precision": named.precision == own.precision,
         "preprocessing": named.spec == own.spec,
         "noise": (named.noise, named.noise_table) == (own.noise, own.noise_table),

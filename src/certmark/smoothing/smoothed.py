@@ -56,8 +56,9 @@ def set_up(settings: Smoothing, queries: int | None) -> tuple[BaseClient, Sample
             "the model was not made by `harden`, so it names no noise; give --noise gaussian:SIGMA"
         )
     model = for_noise(model, noise, settings.precision)
+    denoises = model.runtime.front and model.runtime.front.diffusion  # which took the precision
     certifies = isinstance(settings, CertifySettings | ServeSettings)
-    form = Form(settings.precision, certifies=certifies, given=model)
+    form = Form(None if denoises else settings.precision, certifies=certifies, given=model)
     runtime = (model := in_precision(model, form.precision, noise)).runtime
     is_local = runtime.graph is not None or runtime.module is not None
     if settings.device.startswith("cuda") and is_local and not runtime.on_gpu:

@@ -108,7 +108,7 @@ class DiffusionRuntime(TorchRuntime):
         if noise.sigma > (most := sigmas[np.isfinite(sigmas)].max()):
             raise InputError(f"the diffusion model knows noise up to σ = {most:.3g}, not {noise}")
         runtime = replace(self, module=self.module.at(int(abs(sigmas - noise.sigma).argmin())))
-        return runtime.in_precision(precision) if precision and precision[-2:] == "16" else runtime
+        return runtime.in_precision(precision) if precision not in (None, "float32") else runtime
 
     def batch_size(self, dimension: int) -> int:
         return max(1, _BATCH_PIXELS[self.device.type] // dimension)

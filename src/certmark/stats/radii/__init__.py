@@ -75,9 +75,10 @@ class Radius:
         radius, name = max(radii, key=lambda each: each[0])
         radius = max(0.0, self.sigma * radius * (1 - _ROUNDING) - self._image_error)
         if self.uses_box and miss < 0.5:
-            rooms = rooms or Rooms.of_any_image(self.dimension)
-            boxed = BOXES[self.density].radius(miss, self.sigma, rooms) * (1 - _ROUNDING)
-            if (boxed := boxed - self.pixel_error * self.dimension) > radius:
+            # An image's own rooms give the shorter radius if that already reaches every image.
+            both = filter(None, (rooms, Rooms.of_any_image(self.dimension)))
+            boxed = max(BOXES[self.density].radius(miss, self.sigma, each) for each in both)
+            if (boxed := boxed * (1 - _ROUNDING) - self.pixel_error * self.dimension) > radius:
                 return boxed, "box"
         return radius, name
 
