@@ -166,7 +166,7 @@ class Comparison:
         rest = self._clipped((rest - self.expected @ (self.expected.T @ rest)) @ self.codes)
         spread = rest.T @ rest
         spread += (np.trace(spread) / len(spread) + 1e-12) * np.eye(len(spread))
-        return np.linalg.solve(spread, rest.T @ _centred(components[self.rows]))
+        return np.asarray(np.linalg.solve(spread, rest.T @ _centred(components[self.rows])))
 
     def confusions(self, components: Table) -> Reals:
         """The same for class components, which `expected` would take out.
@@ -174,7 +174,8 @@ class Comparison:
         A copy errs, but on average not among the images that it takes for one class. So its own
         probabilities are instruments for the regression, which its errors then do not bias.
         """
-        theirs, ours, components = map(_centred, (self.theirs, self.ours, components[self.rows]))
+        theirs, ours = _centred(self.theirs), _centred(self.ours)
+        components = components[self.rows] - components[self.rows].mean(0)
         if not self.are_scores:
             rest = theirs - ours * np.vdot(theirs, ours) / (np.vdot(ours, ours) + 1e-30)
             return np.asarray((rest.round(9) @ self.codes).T @ components)

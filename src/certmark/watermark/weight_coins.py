@@ -13,7 +13,6 @@ from functools import reduce
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from certmark.data.images import Indices
 from certmark.errors import InputError
@@ -141,12 +140,16 @@ class WeightCoins:
 
     def _compared(
         self, tensors: WeightTensors
-    ) -> Iterator[tuple[Match, Kernels, Kernels, Indices, NDArray[np.int8]]]:
+    ) -> Iterator[tuple[Match, Kernels, Kernels, Indices, Kernels]]:
+        usual = np.mean([each.values.size for each in self.layers])
         for number, match in match_layers(self.layers, tensors).items():
             values = self.layers[number].values
             stream = hashlib.shake_256(digest(self.seed, number)).digest(2 * values.size)
             codes = np.frombuffer(stream, "<u2").reshape(values.shape)[match.ours]
-            signs = 1 - 2 * (codes >> 15).astype(np.int8)
+            # A small layer adds little evidence, yet an answer depends most on each of its
+            # weights. At full strength, those of a MobileNet cost half a point of accuracy.
+            strength = np.float32(min(1, math.sqrt(values.size / usual)))
+            signs = strength * (1 - 2 * (codes >> 15).astype(np.int8))
             fit = _fitted(as_numbers(match.kernels[match.theirs]), as_numbers(values[match.ours]))
             yield match, *fit, (codes % COINS).astype(np.int64), signs
 
