@@ -47,7 +47,7 @@ class AttackResult:
     innocent: tuple[Outcome, ...]
     """The same test on models that were never marked."""
     accuracy: float
-    """Of the marked model."""
+    """The accuracy of the marked model, before any attack."""
     scheme: str
     score_name: str
     alpha: float
@@ -59,11 +59,11 @@ class AttackResult:
 
 @job(AttackSettings)
 def attack(settings: AttackSettings) -> AttackResult:
-    """Steal your own marked model in many ways, and verify each copy from its labels alone.
+    """Attack your own marked model as a thief would, and test each result for the watermark.
 
-    The thief has a third of the labelled training images of `data`; unlabelled `images` that the
-    model was never trained on; and `outside` images of another kind. They extract into `arch` for
-    so many `epochs`. Finished attacks are kept in `out`, and are not run again.
+    The attacks follow the toolbox of Lukas et al., with later ones such as SEAM, WRK and Dehydra.
+    The thief has a third of the labelled training images in `data`, and any `images` and `outside`
+    images that you give.
     """
     key = open_key(settings.key, settings.passphrase)
     device, alpha = settings.device, settings.alpha

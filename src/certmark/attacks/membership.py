@@ -72,7 +72,7 @@ class Audit:
 class AuditPrivacyResult:
     models: tuple[Audit, ...]
     images: int
-    """Of members, and as many of others. Half of each choose the thresholds."""
+    """How many images were taken from each split. Half of them choose the thresholds."""
     notes: tuple[str, ...]
     queries: int | None = None
     """The images that were sent, to URLs or under a budget."""
@@ -80,12 +80,12 @@ class AuditPrivacyResult:
 
 @job(AuditPrivacySettings)
 def audit_privacy(settings: AuditPrivacySettings) -> AuditPrivacyResult:
-    """Attack `model`, its `substitute`, and the smoothed classifier of each `hardened` model.
+    """Measure how well a model's answers reveal which images it was trained on.
 
-    The members are the train split of `data`, which `model` must have been trained on, and the
-    others are its test split. With `noise`, the model and its substitute are also smoothed as they
-    are. A smoothed classifier shows the attacker its votes in so many `draws`. `queries` limits the
-    images sent to `model`, or to all the URLs together.
+    This is the membership inference attack of Song, Shokri and Mittal (2019). `model` must have
+    been trained on the train split of `data`, and not on its test split. Any `substitute` and
+    `hardened` models are attacked too. `queries` limits the images sent to `model`, or to all the
+    URLs together.
     """
     device, draws = settings.device, settings.draws
     noise, queries = settings.noise, settings.queries

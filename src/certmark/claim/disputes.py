@@ -36,6 +36,10 @@ _NAMES = "first", "second"
 
 @dataclass(frozen=True)
 class Party:
+    """One side of a dispute: its `claim` file, its `key` and any `passphrase` for that, and its
+    unmarked model.
+    """
+
     claim: PathLike
     key: PathLike | Key
     original: ModelLike
@@ -63,7 +67,10 @@ class _Side:
 
 @job(DisputeSettings)
 def dispute(settings: DisputeSettings) -> DisputeResult:
-    """Test each party's original for the other's mark. The outcome may be inconclusive."""
+    """Test each party's unmarked model for the other's watermark, to learn which came later.
+
+    The outcome is inconclusive if both tests match, or if neither does.
+    """
     trust, device, alpha = Trust.of(settings), settings.device, settings.alpha
     sides = _side(settings.first, trust, device), _side(settings.second, trust, device)
     broken = [

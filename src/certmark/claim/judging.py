@@ -48,26 +48,27 @@ class JudgeResult:
     upheld: bool
     reason: str
     checks: tuple[Check, ...]
-    """The chain, as far as its first broken link."""
+    """The checks of the claim, as far as the first one that failed."""
     claim_id: str
     owner: str
     """A public key. Whose it is, you must learn elsewhere."""
     stamped: str | None
     registrations: int
-    """Allowed with each of the two sources of randomness. The p-value is multiplied by both."""
+    """How many claims the owner is assumed to have made. The p-value is multiplied by twice this,
+    since there are two sources of randomness."""
     verdict: VerifyResult | None
-    """None if the chain is broken: the suspect is then not queried."""
+    """The test of the suspect. None if a check failed, since the suspect is then not queried."""
     exhibit: Path | None = None
-    """None too if the chain is broken."""
+    """The exhibit that was written. None if a check failed."""
 
 
 @job(JudgeSettings)
 def judge(settings: JudgeSettings) -> JudgeResult:
-    """Test a suspect against a claim. However its owner cheats within so many `registrations`, a
-    suspect that is independent of the coins is accused with probability at most `alpha`.
+    """Check a claim's signatures, timestamp and randomness, and then test a suspect against it.
 
-    You trust the timestamp authorities whose root certificates are in `authority`, and the `judge`
-    or `beacon` that you name. How the suspect is queried must not be the owner's choice.
+    An innocent suspect is accused with probability at most `alpha`, even if the owner cheats, as
+    long as they made no more claims than `registrations`. Only the `authority`, `judge` and
+    `beacon` that you name are trusted. The owner must have no say in how the suspect is queried.
     """
     examiner, (held, chain) = examiner_of(settings), checked_claim(settings)
     if chain.key is None:

@@ -47,7 +47,7 @@ class Registered:
     original: Path | None = None
     """The unmarked model without its code, which the owner keeps for a dispute."""
     request: Path | None = None
-    """For the timestamp authority, until there is a timestamp."""
+    """The file to send to a timestamp authority, until the claim has a timestamp."""
     stamped: str | None = None
     round: int | None = None
     round_due: str | None = None
@@ -56,10 +56,10 @@ class Registered:
 
 @job(CommitSettings)
 def commit(settings: CommitSettings) -> Registered:
-    """Fix the probes, the test and the secret of a new key, and sign for them in the claim `out`.
+    """Make a new key, and write a signed claim that fixes its test images, its test and its secret.
 
-    The coins will also depend on a nonce from `judge`, a public key's file, or on the round of
-    `beacon` that is due in `wait` minutes. There is room for so many `recipients`, and no more.
+    The key's secret bits will also depend on a random value that comes later, from the `judge` or
+    the `beacon`. That prevents the false claims of ownership that Liu et al. (2023) describe.
     """
     from certmark.training.trainable import has_weights
     from certmark.training.trainer import Trainer
@@ -162,10 +162,7 @@ def _code_free(model: Classifier, shape: Shape | None) -> Runtime | None:
 
 @job(StampSettings)
 def stamp(settings: StampSettings) -> Registered:
-    """Add a timestamp: from a service at a URL, or from a file with its reply to CLAIM.tsq.
-
-    It is checked as a judge will, against the root certificates in `authority`.
-    """
+    """Add an RFC 3161 timestamp to a claim, and check it just as a judge will."""
     path, source = Path(settings.claim), settings.source
     roots = read_authorities(settings.authority)
     with locked(path):
@@ -185,7 +182,7 @@ def stamp(settings: StampSettings) -> Registered:
 
 @job(CompleteSettings)
 def complete(settings: CompleteSettings) -> Registered:
-    """Give the key its coins, from the judge's nonce file, or a beacon's round or relay's URL."""
+    """Finish a claim's key with the judge's nonce or the beacon's round, ready for `mark`."""
     path, source, key, chain = Path(settings.claim), settings.source, settings.key, None
     held = Claim.read(path)
     stamped = stamp_of(held)

@@ -29,13 +29,13 @@ Describe = Callable[[Result], Iterable[str]]
 
 class _Page(Settings):
     report: Annotated[
-        Path | None, Option("FILE.html", "Also write a page that others can read.")
+        Path | None, Option("FILE.html", "Also write a report, as one HTML page.")
     ] = None
     overwrite: Overwrite = False
 
 
 class _Printing(Settings):
-    json: Annotated[bool, Option("", "Print one JSON object and nothing else.")] = False
+    json: Annotated[bool, Option("", "Print the result as one JSON object.")] = False
 
 
 def command(

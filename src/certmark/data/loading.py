@@ -107,7 +107,11 @@ def open_data(data: DataLike, request: Request) -> DataSource:
 
 
 def load_data(data: DataLike, split: str | None = None) -> Images:
-    """One split of `data`: by default the test split, if it has one."""
+    """Open the images in `data`, which may be anything that a job's `data` may be.
+
+    `split` is "train", "val" or "test". By default it is the test split, if there is one. The
+    result has `labels` and `class_names`, and `batch()` gives its pixels from 0 to 1.
+    """
     return open_data(data, Request()).load(split, FOR_TESTING)
 
 

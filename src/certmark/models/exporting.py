@@ -34,16 +34,17 @@ class ExportResult:
     sha256: str
     precision: str
     agreement: float | None
-    """Of the int8 model with the float one, on noisy images that it was not calibrated on."""
+    """How often the int8 model answers as the float one does, on noisy images that it was not
+    calibrated on."""
     notes: tuple[str, ...]
 
 
 @job(ExportSettings)
 def export(settings: ExportSettings) -> ExportResult:
-    """Write the model as ONNX. Any noise and preprocessing go in its metadata.
+    """Write a model as one ONNX file, with its noise and preprocessing in the metadata.
 
-    `int8` is calibrated on `data` under `noise`, by default the model's own. The result is a
-    different classifier, which `certify` certifies as itself.
+    An `int8` export is a different classifier, so the float model's certificates do not hold for
+    it.
     """
     model, int8, images = as_classifier(settings.model, "cpu"), settings.int8, None
     if model.runtime.module is None and model.runtime.graph is None:

@@ -32,23 +32,24 @@ class InspectResult:
     accuracy: float | None
     agreement: float | None
     agreement_interval: tuple[float, float] | None
-    """At 95% confidence."""
+    """The 95% interval of `agreement`."""
     images: int
     notes: tuple[str, ...]
     address: str | None = None
     queries: int | None = None
     """The images that were sent, to a URL or under a budget."""
     better_options: Convention | None = None
-    """Options of `load_model` with which the accuracy is clearly higher. It is given without."""
+    """Options of `load_model` that give a clearly higher accuracy. `accuracy` is measured without
+    them."""
 
 
 @job(InspectSettings)
 def inspect(settings: InspectSettings) -> InspectResult:
-    """The model's shape, classes and kind of output and, given labelled data, its accuracy.
+    """Describe a model's input and outputs and, given labelled data, measure its accuracy.
 
-    `against` another model, also the share of `data` on which the two agree. That needs no labels.
-    `queries` limits the images sent, to both together if both are URLs. With labels, the
-    usual kinds of preprocessing are tried too: on a URL, only with what is left of `queries`.
+    With labels, it also tries the usual kinds of preprocessing, and names any that does clearly
+    better. A URL is asked those extra questions only with what is left of `queries`. If `model` and
+    `against` are both URLs, they share that budget.
     """
     if settings.against is not None and settings.data is None:
         raise InputError("--against compares answers on images; give --data")

@@ -33,11 +33,11 @@ _FORMS = "a certmark .safetensors file, an .onnx file, file.py:factory, timm:NAM
 
 @job(ModelSettings)
 def load_model(settings: ModelSettings) -> Classifier:
-    """Open a model and say what it does not say of itself. Every job accepts the result.
+    """Open a model, and describe its preprocessing and outputs. Every job accepts the result.
 
-    The model is sent `(pixel_scale * x - mean) / std`, after any `clip` of noisy pixels to a range.
-    A denoiser, which is a file or `diffusers:NAME`, needs the `base` model that it goes in front
-    of. The other arguments then describe that model.
+    Images have values from 0 to 1, and the model is sent `(pixel_scale * x - mean) / std`. If
+    `model` is a denoiser, such as `diffusers:NAME`, then `base` is the classifier behind it, and
+    the other arguments describe that classifier.
     """
     model, base, classes = settings.model, settings.base, settings.classes
     weights = None if settings.weights is None else Path(settings.weights)

@@ -23,12 +23,14 @@ _PIECES = 256
 def custom_noise(
     density: Callable[[Reals], ArrayLike], sampler: Callable[[np.random.Generator, int], ArrayLike]
 ) -> Additive:
-    """A noise that every job accepts, from a symmetric density for one pixel.
+    """Make a noise that every job accepts, from a symmetric density for one pixel.
 
-    `density(values)` need not be normalised. `sampler(generator, count)` draws from it. Both are on
-    pixels from 0 to 1, and are checked against each other. The noise that is then drawn and proved
-    is a table of the density, so no flaw in either can make a certificate false. Radii hold for
-    that table, which softens hard edges, and not for your own sampler.
+    `density(values)` gives the density, which need not be normalised. `sampler(generator, count)`
+    draws from it. Both are for pixels from 0 to 1, and they are checked against each other.
+
+    certmark then draws from a table of the density, and proves its radii for that table, so a flaw
+    in either function cannot make a certificate false. The table softens hard edges, so the radii
+    do not hold for your own sampler.
     """
     draws = np.sort(np.asarray(sampler(np.random.default_rng(0), _DRAWS), np.float64).ravel())
     if len(draws) != _DRAWS or not np.isfinite(draws).all():

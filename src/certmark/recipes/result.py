@@ -23,17 +23,17 @@ class ReproduceResult:
     title: str
     scale: str
     trial: bool
-    """If so, the figures mean nothing."""
+    """Whether this was only a trial, whose figures mean nothing."""
     measures: str
     shrunk: tuple[str, ...]
     """Each setting of this recipe that is not the paper scale's."""
     estimated_seconds: float
-    """For the jobs that were still to do."""
+    """The time that was expected for the jobs that were still to do."""
     columns: tuple[str, ...]
     rows: tuple[Measured, ...] = ()
     claims: tuple[Verdict, ...] = ()
     files: tuple[Path, ...] = ()
     seconds: float | None = None
-    """This and the rest are given by `estimate`, as for other jobs."""
+    """With `estimate`, the expected time. `queries` and `megabytes` go with it."""
     queries: int | None = None
     megabytes: int | None = None

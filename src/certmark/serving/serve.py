@@ -33,10 +33,10 @@ class ServeResult:
 
 @job(ServeSettings)
 def serve(settings: ServeSettings) -> ServeResult:
-    """Answer requests until SIGINT, SIGTERM or `stop`.
+    """Serve a smoothed classifier over HTTP, until SIGINT, SIGTERM or `stop`.
 
-    Each image is certified as by `certify`, under fresh secret noise. If $CERTMARK_SERVE_TOKEN is
-    set, callers must send it; without it, `host` must be loopback. A URL requires `queries`.
+    Each image is certified as by `certify`, under new secret noise. If $CERTMARK_SERVE_TOKEN is
+    set, callers must send it. If not, `host` must be loopback. A model at a URL needs `queries`.
     """
     with needing_extra("serve", "serve"):
         from certmark.serving.admission import Line

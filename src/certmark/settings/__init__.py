@@ -105,7 +105,7 @@ class Long(Settings):
 
     _: KW_ONLY
     estimate: Annotated[
-        bool, Option("", "Only estimate the time, queries and memory. Nothing is sent or written.")
+        bool, Option("", "Estimate the job's time, queries and memory instead of running it.")
     ] = False
 
 

@@ -48,27 +48,37 @@ class IdentitySettings(Settings):
 class _Randomness(Settings):
     _: KW_ONLY
     judge: Annotated[
-        PathLike | None, Option("FILE", "The public key of the judge who gives the nonce.")
+        PathLike | None,
+        Option("FILE", "The public key of the judge who supplies the random value, the nonce."),
     ] = None
     beacon: Annotated[
-        PathLike | None, Option("NAME", "In place of a judge: quicknet, or a chain's info file.")
+        PathLike | None,
+        Option(
+            "NAME",
+            "A public source of randomness to use instead of a judge: quicknet, or the info file "
+            "of another drand chain.",
+        ),
     ] = None
 
 
 class CommitSettings(_Randomness, NewKey):
-    """Owner, before marking: fix a new key's probes, test and secret, and sign for them."""
+    """Owner, before marking: make a new key, and sign a statement that fixes it."""
 
     _: KW_ONLY
     out: Annotated[PathLike, Option("FILE", "The claim to write. It holds no secret or image.")]
     identity: _Identity
     wait: Annotated[
         float,  # a stamp must come a minute before the round; a year is the most
-        Option("MINUTES", "Until the beacon's round. Stamp before then.", between(2, 525_600)),
+        Option(
+            "MINUTES",
+            "How long from now the beacon's round is due. You must stamp the claim before then.",
+            between(2, 525_600),
+        ),
     ] = 30
-    recipients: Annotated[int, Option("N", "The most that there will be.")] = 0
+    recipients: Annotated[int, Option("N", "The most recipients that this key will ever have.")] = 0
     labels_only: LabelsOnly = False
     send_private: Annotated[
-        bool, Option("", "Let the key, which the judge will need, hold training images.")
+        bool, Option("", "Allow training images in the key, which the judge will see.")
     ] = False
 
 
@@ -83,7 +93,11 @@ class StampSettings(Settings):
     claim: _ClaimFile
     source: Annotated[
         PathLike,
-        Option("URL|FILE", "An RFC 3161 authority, or its reply to CLAIM.tsq.", argument=True),
+        Option(
+            "URL|FILE",
+            "The URL of an RFC 3161 timestamp authority, or a file with its reply to CLAIM.tsq.",
+            argument=True,
+        ),
     ]
     _: KW_ONLY
     authority: _Authority
@@ -100,16 +114,27 @@ class NonceSettings(Settings):
 
 
 class CompleteSettings(Settings):
-    """Owner: take in the later randomness, which gives the key its coins."""
+    """Owner: finish the key with the judge's nonce or the beacon's round."""
 
     claim: _ClaimFile
     source: Annotated[
         PathLike,
-        Option("FILE|URL", "The judge's nonce; a beacon's round, or its relay.", argument=True),
+        Option(
+            "FILE|URL",
+            "The judge's nonce file, a file with the beacon's round, or the URL of a relay for "
+            "that beacon.",
+            argument=True,
+        ),
     ]
     _: KW_ONLY
     key: KeyPath
-    beacon: Annotated[PathLike, Option("NAME", "quicknet, or a chain's info file.")] = "quicknet"
+    beacon: Annotated[
+        PathLike,
+        Option(
+            "NAME",
+            "The beacon that the claim names: quicknet, or the info file of another drand chain.",
+        ),
+    ] = "quicknet"
     passphrase: Passphrase = None
 
 
@@ -120,7 +145,12 @@ class Trusting(_Randomness):
     authority: _Authority
     registrations: Annotated[
         int | None,
-        Option("N", "The owner's possible tries. Default: 1e6 nonces, or 1e9 stamps.", at_least(1)),
+        Option(
+            "N",
+            "How many claims the owner could have registered. The p-value is multiplied by this. "
+            "Default: a million with a judge, and a billion with a beacon.",
+            at_least(1),
+        ),
     ] = None
 
 
@@ -130,7 +160,9 @@ class JudgeSettings(Trusting, Querying, Exhibiting):
     claim: Annotated[PathLike, Option("FILE", "The owner's claim.")]
     _: KW_ONLY
     key: AnyKey
-    owner: Annotated[PathLike | None, Option("FILE", "The key that must have signed.")] = None
+    owner: Annotated[
+        PathLike | None, Option("FILE", "The public key that must have signed the claim.")
+    ] = None
 
 
 class DisputeSettings(Trusting, Speed):

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from certmark.watermark.scheme import Scheme
 
 _DATA_FORMS = (
-    "a folder, an .npz, CSV or Parquet file, an archive, a standard set's own files, "
-    "or mnist, fashion-mnist, cifar10, cifar100, svhn or tiny-imagenet"
+    "a folder, an .npz, CSV or Parquet file, an archive, or a standard set such as cifar10"
 )
 _NOISE_FORMS = (
-    "gaussian:S, laplace:S, uniform:S, gennorm:S,beta=B, pareto:S,beta=B, cauchy:S or splitting:S, "
-    "where S is the standard deviation on pixels from 0 to 1"
+    "The noise, such as gaussian:0.5, where the number is its standard deviation on pixels from "
+    "0 to 1. The others are laplace:S, uniform:S, gennorm:S,beta=B, pareto:S,beta=B, cauchy:S and "
+    "splitting:S"
 )
 MODEL = Option(
     "MODEL",
@@ -30,30 +30,56 @@ MODEL = Option(
 """A command that has this argument also gets the options of `load_model` and `endpoint`."""
 
 Model = Annotated["ModelLike", MODEL]
-Data = Annotated["DataLike", Option("DATA", f"Images: {_DATA_FORMS}.")]
-MaybeData = Annotated["DataLike | None", Option("DATA", f"Labelled images: {_DATA_FORMS}.")]
-Split = Annotated[str | None, Option("NAME", "train, val or test. Default: the one that fits.")]
+Data = Annotated["DataLike", Option("DATA", f"The images: {_DATA_FORMS}.")]
+MaybeData = Annotated["DataLike | None", Option("DATA", f"Images of the task: {_DATA_FORMS}.")]
+Split = Annotated[
+    str | None,
+    Option(
+        "NAME",
+        "The part of the data to use: train, val or test. Default: train for jobs that train, "
+        "and test for the others.",
+    ),
+]
 Limit = Annotated[
     int | None,
     Option(
         "N",
-        "Use a fixed sample of N images, from all classes in proportion. A larger N extends it.",
+        "Use only a sample of this many images. It is always the same sample, and holds each "
+        "class in proportion to its size.",
         at_least(1),
     ),
 ]
 InputShape = Annotated[
     Sequence[int] | None,
-    Option("C,H,W", "The model's input. Images are resized to it.", parse=shape),
+    Option(
+        "C,H,W", "The model's channels, height and width. Images are resized to fit.", parse=shape
+    ),
 ]
 ChosenNoise = Annotated["str | Noise", Option("NOISE", f"{_NOISE_FORMS}.")]
 MaybeNoise = Annotated[
     "str | Noise | None", Option("NOISE", f"{_NOISE_FORMS}. Default: the model's own.")
 ]
-Seed = Annotated[int | None, Option("N", "Repeatable, and so guessable, randomness.")]
-Alpha = Annotated[float, Option("A", "The chance of a false result that you accept.", error_rate)]
-Cap = Annotated[int | None, Option("N", "The most images to send, retries included.", at_least(1))]
+Seed = Annotated[
+    int | None,
+    Option(
+        "N",
+        "Make the run repeatable. Its secrets can then be guessed, so use this only for "
+        "experiments.",
+    ),
+]
+Alpha = Annotated[
+    float,
+    Option(
+        "A",
+        "The highest probability of a false match, certificate or prediction that you accept.",
+        error_rate,
+    ),
+]
+Cap = Annotated[
+    int | None, Option("N", "The most images to send to the model, including retries.", at_least(1))
+]
 Rate = Annotated[
-    float | None, Option("R", "The peak learning rate, relative to the weights' size.")
+    float | None, Option("R", "The highest learning rate, relative to the size of the weights.")
 ]
 Overwrite = Annotated[bool, Option("", "Replace an output that exists. A key is never replaced.")]
 Afresh = Annotated[bool, Option("", "Replace outputs that exist, and start afresh.")]
@@ -63,7 +89,8 @@ Passphrase = Annotated[
     Option("", "The key's passphrase. Default: $CERTMARK_PASSPHRASE.", python_only=True),
 ]
 OwnScheme = Annotated[
-    "str | Scheme | None", Option("module:Class", "Your own scheme, if the key is for one.")
+    "str | Scheme | None",
+    Option("module:Class", "Your own watermarking scheme, if the key was made with one."),
 ]
 
 
@@ -71,4 +98,6 @@ class Speed(Settings):
     """What changes how fast a job runs, and nothing that it guarantees."""
 
     _: KW_ONLY
-    device: Annotated[str, Option("NAME", "auto, cpu, cuda or cuda:N.")] = "auto"
+    device: Annotated[str, Option("NAME", "Where to run the model: auto, cpu, cuda or cuda:N.")] = (
+        "auto"
+    )

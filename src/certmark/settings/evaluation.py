@@ -38,13 +38,18 @@ class AttackSettings(Speed, Long):
     data: Data
     _: KW_ONLY
     attacks: Annotated[
-        Sequence[str] | None, Option("A,B", "Default: all. A wrong name lists them.", parse=words)
+        Sequence[str] | None,
+        Option(
+            "A,B",
+            "The attacks to run, such as jpeg,prune,fine-tune. Default: all that suit the model.",
+            parse=words,
+        ),
     ] = None
     out: Annotated[
         PathLike | None,
         Option(
             "FILE",
-            "Finished attacks. A run resumes from it.",
+            "The file that keeps the results. Running again skips the attacks that are in it.",
             writes=Output(resumes=True),
             default="attacks.json",
         ),
@@ -52,30 +57,49 @@ class AttackSettings(Speed, Long):
     overwrite: Afresh = False
     images: Annotated[
         "DataLike | None",
-        Option("DATA", "The thief's images, which the model was never trained on."),
+        Option(
+            "DATA",
+            "Unlabelled images for the thief, which the model was never trained on. Default: half "
+            "of the test split.",
+        ),
     ] = None
     outside: Annotated[
-        "DataLike | None", Option("DATA", "Images of another kind, for knockoff and transfer.")
+        "DataLike | None",
+        Option("DATA", "Images of another task, for the knockoff and transfer attacks."),
     ] = None
     innocent: Annotated[
         "Sequence[ModelLike]",
         Option("MODEL", "An unmarked model to test too. May be repeated.", kind=list[str]),
     ] = ()
-    arch: Annotated[str | None, Option("NAME", "The other architecture to extract into.")] = None
+    arch: Annotated[
+        str | None,
+        Option("NAME", "The architecture that the extract-*-across attacks distil into."),
+    ] = None
     pretrained: Annotated[
-        "ModelLike | None", Option("MODEL", "A pretrained model to extract into, as timm:NAME.")
+        "ModelLike | None",
+        Option(
+            "MODEL",
+            "The model that the extract-*-pretrained attacks distil into, such as timm:NAME.",
+        ),
     ] = None
     probes: Annotated[
-        "DataLike | None", Option("DATA", "Images that neither side trained on, to verify with.")
+        "DataLike | None",
+        Option(
+            "DATA", "Images for each test to ask about, which neither you nor the thief trained on."
+        ),
     ] = None
     queries: Annotated[
-        int | None, Option("N", "The most that one verification may send.", at_least(1))
+        int | None,
+        Option("N", "The most images that the test of one attacked model may send.", at_least(1)),
     ] = None
-    epochs: Annotated[int, Option("N", "Passes in an extraction.", at_least(1))] = 20
+    epochs: Annotated[
+        int, Option("N", "The number of epochs for which the thief distils a model.", at_least(1))
+    ] = 20
     alpha: Alpha = 1e-6
-    use_scores: Annotated[bool, Option("", "Verify from scores too, not from labels alone.")] = (
-        False
-    )
+    use_scores: Annotated[
+        bool,
+        Option("", "Test each attacked model by its scores too. Default: by its labels alone."),
+    ] = False
     scheme: OwnScheme = None
     passphrase: Passphrase = None
     seed: Seed = None
@@ -88,18 +112,39 @@ class AuditPrivacySettings(Speed, Long):
     data: Data
     _: KW_ONLY
     substitute: Annotated[
-        "ModelLike | None", Option("FILE", "The model's substitute, from `distil`.")
+        "ModelLike | None",
+        Option("FILE", "A substitute for the model, from `distil`, to audit too."),
     ] = None
     hardened: Annotated[
         "Sequence[ModelLike]",
-        Option("FILE", "A model from `harden`. May be repeated.", kind=list[str]),
+        Option(
+            "FILE",
+            "A model from `harden`, to audit as a smoothed classifier. May be repeated.",
+            kind=list[str],
+        ),
     ] = ()
     noise: Annotated[
-        "str | Noise | None", Option("NOISE", "Also smooth the model and substitute as they are.")
+        "str | Noise | None",
+        Option(
+            "NOISE",
+            "Also audit the model and its substitute when they are smoothed with this noise.",
+        ),
     ] = None
-    draws: Annotated[int, Option("N", "Votes that a smoothed model shows.", at_least(1))] = 100
+    draws: Annotated[
+        int,
+        Option(
+            "N",
+            "How many votes a smoothed classifier shows the attacker for each image.",
+            at_least(1),
+        ),
+    ] = 100
     limit: Annotated[
-        int, Option("N", "Images to take from each split.", at_least(FEWEST_AUDITED))
+        int,
+        Option(
+            "N",
+            "How many images to take from the train split, and from the test split.",
+            at_least(FEWEST_AUDITED),
+        ),
     ] = 4000
     queries: Cap = None
     seed: Seed = None
@@ -119,7 +164,9 @@ class ReportSettings(Settings):
         ),
     ]
     _: KW_ONLY
-    out: Annotated[PathLike, Option("FILE.html", "The page.", writes=PAGE)] = "report.html"
+    out: Annotated[PathLike, Option("FILE.html", "The HTML page to write.", writes=PAGE)] = (
+        "report.html"
+    )
     data: Annotated[
         "DataLike | None", Option("DATA", "The certified images, to show a few of them.")
     ] = None
@@ -146,12 +193,13 @@ class ReproduceSettings(Speed):
         PathLike | None,
         Option(
             "DIR",
-            "Holds the standard sets under their names, as cifar10/ or cifar10.npz. Default: "
-            "download them.",
+            "A folder that holds the standard data sets by name, such as cifar10/ or cifar10.npz. "
+            "Default: download them.",
         ),
     ] = None
     out: Annotated[
-        PathLike, Option("DIR", "For the results, and the models that recipes share.")
+        PathLike,
+        Option("DIR", "The folder for the results, and for the models that recipes share."),
     ] = "certmark-papers"
     overwrite: Annotated[
         bool, Option("", "Replace another run's table. Finished models are still used again.")
@@ -163,10 +211,13 @@ class ReproduceSettings(Speed):
 
 
 class DemoSettings(Speed):
-    """Run both jobs on real MNIST digits, offline."""
+    """Watermark and certify a small model of MNIST digits, offline."""
 
     out: Annotated[
-        PathLike, Option("DIR", "Where the files go. A second run uses a numbered folder in it.")
+        PathLike,
+        Option(
+            "DIR", "The folder for the demo's files. A second run uses a numbered folder inside it."
+        ),
     ] = "certmark-demo"
     _: KW_ONLY
     overwrite: Annotated[

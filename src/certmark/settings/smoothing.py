@@ -33,9 +33,13 @@ if TYPE_CHECKING:
 
 PICTURE = Output((".png", ".svg", ".pdf"))
 
-Norm = Annotated[float, Option("P", "The Lp norm, from 1 to inf.")]
-Draws = Annotated[int, Option("N", "The most noisy copies of one image.")]
-Dimension = Annotated[int, Option("D", "Pixel values in an image: 3072 for 3×32×32.")]
+Norm = Annotated[
+    float, Option("P", "The Lp norm in which radii are measured: any number from 1 to inf.")
+]
+Draws = Annotated[int, Option("N", "The most noisy copies of one image to classify.")]
+Dimension = Annotated[
+    int, Option("D", "The number of values in an image, such as 3072 for 3×32×32.")
+]
 Base = Annotated["ModelLike | None", Option("", "The model behind a denoiser.", python_only=True)]
 
 
@@ -49,25 +53,37 @@ class Smoothing(Speed):
     draws: Draws = 1000
     alpha: Alpha = 0.001
     zeta: Annotated[
-        float, Option("Z", "Also abstain if a rival has over Z times the votes.", between(0, 1))
+        float,
+        Option(
+            "Z",
+            "Also abstain if the runner-up has more than this many times the top class's votes, "
+            "as in Li et al. (2024).",
+            between(0, 1),
+        ),
     ] = 1
     iota: Annotated[
         float,
-        Option("I", "Also abstain on a share of the votes up to I.", between(0, 1, below=True)),
+        Option(
+            "I",
+            "Also abstain unless the top class has more than this share of the votes, as in Li et "
+            "al. (2024).",
+            between(0, 1, below=True),
+        ),
     ] = 0
     precision: Annotated[
         str | None,
         Option(
             "TYPE",
-            "float32, bfloat16, float16 or int8. By default the model's own. For diffusers:NAME, "
-            "that of the denoiser.",
+            "Run the model in float32, bfloat16, float16 or int8. Default: int8 if `harden` "
+            "stored an int8 graph, and otherwise the model's own precision. For diffusers:NAME, "
+            "this is the precision of the denoiser.",
             one_of("float32", "bfloat16", "float16", "int8"),
         ),
     ] = None
 
 
 class PredictSettings(Smoothing, Long):
-    """Give the smoothed classifier's answers, or abstain."""
+    """Classify images by randomized smoothing, without proving a radius."""
 
     data: Data
     _: KW_ONLY
@@ -77,7 +93,7 @@ class PredictSettings(Smoothing, Long):
         int | None,
         Option(
             "N",
-            "The most images to send, retries included. --draws is lowered to fit.",
+            "The most images to send to the model, including retries. --draws is lowered to fit.",
             at_least(1),
         ),
     ] = None
@@ -85,7 +101,7 @@ class PredictSettings(Smoothing, Long):
 
 
 class CertifySettings(PredictSettings):
-    """Prove a radius within which each answer holds."""
+    """Prove by randomized smoothing how far each image can change before its answer does."""
 
     shared = True
     _: KW_ONLY
@@ -93,7 +109,7 @@ class CertifySettings(PredictSettings):
         PathLike | None,
         Option(
             "FILE",
-            "A .jsonl row for each image. A run resumes from it.",
+            "The certificate file to write, in JSON Lines. Running again resumes from it.",
             writes=Output(resumes=True),
             required=True,
         ),
@@ -102,12 +118,21 @@ class CertifySettings(PredictSettings):
     norm: Norm = 2
     radii: Annotated[
         Sequence[float] | None,
-        Option("R,R", "Stop once these radii are settled: 0.25,0.5 or 2/255.", parse=numbers),
+        Option(
+            "R,R",
+            "Stop drawing noise for an image once each of these radii is proved or out of reach, "
+            "such as 0.25,0.5 or 2/255.",
+            parse=numbers,
+        ),
     ] = None
     draws: Draws = 100_000
     minutes: Annotated[
         float | None,
-        Option("M", "End after so long. Running again refines the result.", between(0, above=True)),
+        Option(
+            "M",
+            "Stop after this many minutes, with a valid result. Running again improves it.",
+            between(0, above=True),
+        ),
     ] = None
     attack: Annotated[
         bool, Option("", "Also attack the smoothed classifier, for an upper bound on accuracy.")
@@ -116,8 +141,8 @@ class CertifySettings(PredictSettings):
         str | tuple[float, float] | Sequence[str | tuple[float, float]] | None,
         Option(
             "RADIUS:SHARE",
-            "Exit with status 1 unless the lower end of the certified accuracy's interval reaches "
-            "SHARE, as in 0.25:0.8. Stops once that is settled. May be repeated.",
+            "Exit with status 1 unless the certified accuracy at RADIUS is shown to be at least "
+            "SHARE, as in 0.25:0.8. May be repeated.",
             kind=list[str],
         ),
     ] = None
@@ -142,15 +167,23 @@ class RecheckSettings(Speed):
     """Check someone's certificate file against the model and the data."""
 
     model: Model
-    certificates: Annotated[PathLike, Option("FILE", "What certify wrote.", argument=True)]
+    certificates: Annotated[
+        PathLike, Option("FILE", "The certificate file that `certify` wrote.", argument=True)
+    ]
     data: Data
     _: KW_ONLY
     base: Base = None
     split: Split = None
     limit: Annotated[
-        int, Option("N", "Certificates, picked at random, that get fresh draws.", at_least(1))
+        int,
+        Option(
+            "N", "How many certificates to pick at random and test with new noise.", at_least(1)
+        ),
     ] = 20
-    draws: Annotated[int, Option("N", "Fresh draws for each of them.", at_least(1))] = 1000
+    draws: Annotated[
+        int,
+        Option("N", "How many noisy copies to classify for each picked certificate.", at_least(1)),
+    ] = 1000
     queries: Cap = None
     seed: Seed = None
 
@@ -160,17 +193,23 @@ class ServeSettings(Smoothing):
 
     _: KW_ONLY
     host: Annotated[
-        str, Option("ADDRESS", "Any but loopback needs a token in $CERTMARK_SERVE_TOKEN.")
+        str,
+        Option(
+            "ADDRESS",
+            "The address to listen on. Any but loopback needs a token in $CERTMARK_SERVE_TOKEN.",
+        ),
     ] = "127.0.0.1"
-    port: Annotated[int, Option("N", "0 takes any free one.")] = 8000
-    name: Annotated[str, Option("NAME", "As in /v2/models/NAME.")] = "model"
+    port: Annotated[int, Option("N", "The port to listen on, or 0 for any free one.")] = 8000
+    name: Annotated[str, Option("NAME", "The model's name in the path /v2/models/NAME.")] = "model"
     norm: Norm = 2
     queries: Cap = None
     max_body: Annotated[
         float, Option("MIB", "The largest request, in MiB.", between(0, 4096, above=True))
     ] = 32
     max_batch: Annotated[int, Option("N", "The most images in a request.", at_least(1))] = 16
-    max_queue: Annotated[int, Option("N", "The most requests that wait.", at_least(0))] = 32
+    max_queue: Annotated[
+        int, Option("N", "The most requests that may wait for their turn.", at_least(0))
+    ] = 32
     ready: Annotated[
         "Callable[[ServeResult], None] | None",
         Option("", "Called once the server is listening.", python_only=True),
@@ -181,7 +220,7 @@ class ServeSettings(Smoothing):
 
 
 class TuneNoiseSettings(Querying):
-    """Find the noise that certifies most in a norm."""
+    """Find the noise that gives a model the best certified accuracy in a norm."""
 
     model: Model
     data: Data
@@ -190,7 +229,7 @@ class TuneNoiseSettings(Querying):
         PathLike | None,
         Option(
             "FILE",
-            "Finished trials. A run in any norm resumes from it.",
+            "The file that keeps finished trials. A later run reuses them, even for another norm.",
             writes=Output(resumes=True),
             default="noise-tuning.json",
         ),
@@ -198,35 +237,58 @@ class TuneNoiseSettings(Querying):
     overwrite: Afresh = False
     norm: Norm = 2
     shapes: Annotated[
-        Sequence[float], Option("B,B", "1 is Laplace, 2 Gaussian and inf uniform.", parse=numbers)
+        Sequence[float],
+        Option(
+            "B,B",
+            "The shapes of generalised normal noise to try: 1 is Laplace, 2 is Gaussian and inf "
+            "is uniform.",
+            parse=numbers,
+        ),
     ] = (0.75, 1, 1.5, 2, 2.25, 3, 4, math.inf)
-    sigmas: Annotated[Sequence[float], Option("S,S", "Standard deviations.", parse=numbers)] = (
+    sigmas: Annotated[
+        Sequence[float], Option("S,S", "The standard deviations of noise to try.", parse=numbers)
+    ] = (
         0.25,
         0.5,
         0.75,
         1,
     )
     via: Annotated[
-        str, Option("ROUTE", "substitute or weights.", one_of("substitute", "weights"))
+        str,
+        Option(
+            "ROUTE",
+            "How to harden the model for each trial: substitute or weights, as in `harden`.",
+            one_of("substitute", "weights"),
+        ),
     ] = "substitute"
     draws: Draws = 1000
     alpha: Alpha = 0.001
-    limit: Annotated[int, Option("N", "Validation images to certify.", at_least(1))] = 500
+    limit: Annotated[
+        int, Option("N", "How many validation images to certify in each trial.", at_least(1))
+    ] = 500
 
 
 class RadiusSettings(Settings):
-    """Give the radius that a probability proves."""
+    """Work out the radius that is proved when the top class has a given probability."""
 
     noise: ChosenNoise
     _: KW_ONLY
     dim: Dimension
     p: Annotated[
-        float, Option("PA", "The top class's probability.", between(0, 1, above=True, below=True))
+        float,
+        Option(
+            "PA",
+            "The probability with which a noisy copy gets the top class.",
+            between(0, 1, above=True, below=True),
+        ),
     ]
     norm: Norm = 2
-    search: Annotated[bool, Option("", "Also estimate the true radius, which proves nothing.")] = (
-        False
-    )
+    search: Annotated[
+        bool,
+        Option(
+            "", "Also search for the true radius. That gives an estimate, and not a certificate."
+        ),
+    ] = False
     plot: Annotated[
         PathLike | None,
         Option("FILE", "Draw radius against probability: .png, .svg or .pdf.", writes=PICTURE),
@@ -241,8 +303,14 @@ class RadiusSettings(Settings):
 
 class PlotRadiiSettings(Settings):
     out: Annotated[PathLike, Option("", "The .png, .svg or .pdf file to write.", writes=PICTURE)]
-    noises: Annotated["Sequence[str | Noise]", Option("", "Each gets a curve.")]
+    noises: Annotated[
+        "Sequence[str | Noise]", Option("", "The noises to compare. Each gets a curve.")
+    ]
     _: KW_ONLY
-    norms: Annotated[Sequence[float], Option("", "Each gets a panel.")] = (1, 2, math.inf)
+    norms: Annotated[Sequence[float], Option("", "The Lp norms to show. Each gets a panel.")] = (
+        1,
+        2,
+        math.inf,
+    )
     dim: Dimension
     overwrite: Overwrite = False

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 USUAL_ALPHA = 1e-6
 
 AnyKey = Annotated["PathLike | Key", Option("FILE", "The key file. Keep it secret.")]
-LabelsOnly = Annotated[bool, Option("", "Ignore the suspect's scores.")]
+LabelsOnly = Annotated[
+    bool, Option("", "Use only the classes that the suspect answers, and ignore its scores.")
+]
 Encrypt = Annotated[
     bool, Option("", "Encrypt the key. Type a passphrase, or set CERTMARK_PASSPHRASE.")
 ]
@@ -44,18 +46,38 @@ class NewKey(Speed, Long):
     data: MaybeData = None
     _: KW_ONLY
     key: KeyPath
-    val_data: Annotated["DataLike | None", Option("DATA", "Labelled images to tune on.")] = None
+    val_data: Annotated[
+        "DataLike | None",
+        Option(
+            "DATA",
+            "Labelled images on which to choose the mark's strength. Default: the val split, or a "
+            "part of the held-out images.",
+        ),
+    ] = None
     split: Split = None
     probes: Annotated[
-        "DataLike | None", Option("DATA", "Images of the task that anyone may see, to ask about.")
+        "DataLike | None",
+        Option(
+            "DATA",
+            "Images of the task that anyone may see. The key stores them, to ask suspects about.",
+        ),
     ] = None
     coins: Annotated[
         int | None,
-        Option("N", "More cost more. Default: 256, or up to 768 on small labelled pictures."),
+        Option(
+            "N",
+            "How many secret bits the model is trained to follow, from 64 to 4096. More take "
+            "longer and give more evidence. Default: 256 for photos, and up to 768 for small "
+            "labelled pictures.",
+        ),
     ] = None
     reserve: Annotated[
         int | None,
-        Option("N", "More coins, for a final check. Default: up to 64; none on little data."),
+        Option(
+            "N",
+            "How many more secret bits to keep back for `verify --reserve`. Default: up to 64, "
+            "and none with fewer than 3,840 training images.",
+        ),
     ] = None
     passphrase: Passphrase = None
 
@@ -69,43 +91,59 @@ class MarkSettings(NewKey):
         PathLike | None,
         Option(
             "FILE",
-            "The marked model: .safetensors, .pt or .onnx.",
+            "The marked model to write: a .safetensors, .pt or .onnx file, or a folder for "
+            "hf:NAME.",
             writes=Output(folder=True),
             required=True,
         ),
     ] = None
     overwrite: Overwrite = False
     recipient: Annotated[
-        str | None, Option("NAME", "Make a copy that can be traced to this holder.")
+        str | None,
+        Option("NAME", "The customer that this copy is for. `verify` can then trace it to them."),
     ] = None
     slot: Annotated[
         int | None,
-        Option("N", "A new recipient's slot, if a claim's key is on a new machine.", at_least(1)),
+        Option(
+            "N",
+            "The number to give a new recipient. It is needed only when a claim's key is used on "
+            "another machine.",
+            at_least(1),
+        ),
     ] = None
     scheme: Annotated[
         "str | Scheme",
         Option(
             "NAME",
-            "unlearning; for comparison published, adi, zhang-content, zhang-noise, "
-            "zhang-unrelated, uchida or ptynet; or your own module:Class.",
+            "The watermarking scheme. For comparison there are also published, adi, "
+            "zhang-content, zhang-noise, zhang-unrelated, uchida and ptynet, or your own "
+            "module:Class.",
         ),
     ] = "unlearning"
     max_loss: Annotated[
         float | None,
         Option(
             "L",
-            "Accuracy to give up; more is stronger. Default: 0.01, one point.",
+            "The most accuracy that the mark may cost. More allows a stronger mark. Default: "
+            "0.01, which is one point.",
             between(0, 1, below=True),
         ),
     ] = None
     tilt: Annotated[
         float,
-        Option("SHARE", "Of the usual strength of the offsets that a copy learns.", between(0, 1)),
+        Option(
+            "SHARE",
+            "The strength, from 0 to 1, of the part of the mark that a distilled copy learns.",
+            between(0, 1),
+        ),
     ] = 1.0
     steps: Annotated[
         int | None,
         Option(
-            "N", "Training steps; 0 marks only the weights. Default: by the coins.", at_least(0)
+            "N",
+            "The number of training steps. With 0, only the weights are marked. Default: in "
+            "proportion to --coins.",
+            at_least(0),
         ),
     ] = None
     rate: Rate = None
@@ -124,23 +162,48 @@ class Querying(Speed, Long):
     _: KW_ONLY
     alpha: Alpha = USUAL_ALPHA
     send_private: Annotated[
-        bool, Option("", "Let a URL see private images: the key's, decoys or --images.")
+        bool,
+        Option(
+            "",
+            "Allow your private images to be sent to a URL, whether they are in the key, in "
+            "--images or in --decoys.",
+        ),
     ] = False
     images: Annotated[
         "DataLike | None",
-        Option("DATA", "Fresh images of the task to ask about. They show a distilled copy best."),
+        Option(
+            "DATA",
+            "Images of the task to ask about, which neither model was trained on. They give the "
+            "best chance of finding a distilled copy.",
+        ),
     ] = None
     check: Annotated[
-        int, Option("N", "The number of this check. Each has new probes, and α/N².", at_least(1))
+        int,
+        Option(
+            "N",
+            "Give 2, 3 and so on when you test a suspect again. Each check sends other images, "
+            "and its p-value is multiplied by the square of its number.",
+            at_least(1),
+        ),
     ] = 1
     decoys: Annotated[
-        "DataLike | None", Option("DATA", "Other images of the kind, to hide the probes among.")
+        "DataLike | None",
+        Option(
+            "DATA",
+            "Ordinary images to send among the test's own, so that those are harder to spot.",
+        ),
     ] = None
-    decoys_per_probe: Annotated[int, Option("N", "While the decoys last.", at_least(1))] = 1
+    decoys_per_probe: Annotated[
+        int, Option("N", "How many decoys to send with each of the test's images.", at_least(1))
+    ] = 1
     queries: Cap = None
     ledger: Annotated[
         PathLike | None,
-        Option("FILE", "Keep the answers here. Default for a URL: until the test ends."),
+        Option(
+            "FILE",
+            "A file that keeps the suspect's answers, so that you never pay for them twice. "
+            "Default: a URL's answers are kept until the test ends.",
+        ),
     ] = None
     passphrase: Passphrase = None
 
@@ -182,7 +245,7 @@ def _classes(flag: str, text: str) -> list[int | None]:
 
 
 class VerifySettings(Querying, Exhibiting):
-    """Test a suspect for a key's mark, and trace whose copy it is. Exit status 1: no evidence."""
+    """Test whether a suspect carries your watermark, and whose copy it is. Exits with 1 if not."""
 
     key: AnyKey
     _: KW_ONLY
@@ -190,11 +253,23 @@ class VerifySettings(Querying, Exhibiting):
     queries_only: Annotated[
         bool, Option("", "Do not read the suspect's weights. --labels-only implies it.")
     ] = False
-    stop_early: Annotated[bool, Option("", "Show only as many probes as a match needs.")] = False
-    reserve: Annotated[bool, Option("", "Use only the probes that were kept back.")] = False
+    stop_early: Annotated[bool, Option("", "Stop sending images as soon as there is a match.")] = (
+        False
+    )
+    reserve: Annotated[
+        bool,
+        Option(
+            "", "Test only the part of the mark that was kept back, which no other test has shown."
+        ),
+    ] = False
     mapping: Annotated[
         Sequence[int | None] | None,
-        Option("2,0,-,1", "Your class for each of the suspect's. Default: found.", parse=_classes),
+        Option(
+            "2,0,-,1",
+            "Your class for each of the suspect's classes, or - for none. Default: found from its "
+            "answers.",
+            parse=_classes,
+        ),
     ] = None
     scheme: OwnScheme = None
 
@@ -209,13 +284,19 @@ class KeySettings(Settings):
     key: Annotated[PathLike, Option("KEY", "The key file.", argument=True)]
     _: KW_ONLY
     passphrase: Passphrase = None
-    new_passphrase: Annotated[str | None, Option("", "Encrypts it.", python_only=True)] = None
-    decrypt: Annotated[bool, Option("", "Remove its passphrase.")] = False
+    new_passphrase: Annotated[
+        str | None, Option("", "Encrypt the key with this passphrase.", python_only=True)
+    ] = None
+    decrypt: Annotated[bool, Option("", "Remove the key's passphrase.")] = False
 
 
 class KeyCommand(KeySettings):
     __doc__ = KeySettings.__doc__
     protect: Annotated[
         bool,
-        Option("", "Set its passphrase: typed, or $CERTMARK_NEW_PASSPHRASE.", flag="--encrypt"),
+        Option(
+            "",
+            "Encrypt the key. Type the new passphrase, or set CERTMARK_NEW_PASSPHRASE.",
+            flag="--encrypt",
+        ),
     ] = False

@@ -34,13 +34,15 @@ class Accuracies:
     """Of some images. Those that need labels are None without them."""
 
     certified_accuracy: Annotated[tuple[AtRadius, ...], Field(min_length=1)]
+    """For each `radius`, the `accuracy` that is certified, and its 95% interval from `low` to
+    `high`. Without labels, the interval is for the share that is `certified`."""
     images: int
     abstained: int
     clean_accuracy: Share | None
-    """Of the base classifier: the model itself, without noise."""
+    """The base accuracy, which is that of the model itself without noise."""
     clean_interval: tuple[Share, Share] | None
     smoothed_accuracy: Share | None
-    """An abstention counts as wrong."""
+    """The accuracy of the smoothed classifier. An abstention counts as wrong."""
     smoothed_interval: tuple[Share, Share] | None
 
 

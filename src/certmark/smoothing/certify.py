@@ -43,17 +43,15 @@ _WEAKEST = 3
 
 @job(CertifySettings)
 def certify(settings: CertifySettings) -> CertifyResult:
-    """Certify each image by randomized smoothing (Cohen et al., 2019; Li et al., 2024).
+    """Prove for each image a radius within which the smoothed classifier's answer cannot change.
 
-    A certificate is wrong with probability at most `alpha`. With `radii`, an image stops once they
-    are settled, and its own radius may be far below what more draws would show; without, once more
-    draws would add little. Every image has a valid row from the start, which only improves. So the
-    run may end at any time, as `minutes` makes it, and the same call then goes on from `out`.
+    This is randomized smoothing (Cohen et al., 2019), for any noise and norm (Li et al., 2024).
+    Each certificate is wrong with probability at most `alpha`, and each accuracy has a 95%
+    interval. The result is valid whenever the run ends, and the same call resumes from `out`.
 
-    `queries` covers all attempts at `out`, and a URL requires it.
-
-    Every accuracy has a 95% interval. With `require`, the result is about the images that were
-    counted before the answer was settled, and `passed` gives that answer.
+    With `radii`, an image stops once those are settled, so its own radius may be far below what
+    more draws would show. With `require`, the result covers only the images that were needed to
+    settle the requirement. A URL needs `queries`, which covers all attempts at one `out`.
     """
     began, seconds = time.monotonic(), 60 * (settings.minutes or math.inf)
     norm, required, share = settings.norm, settings.required, settings.share_for_certifying

@@ -50,7 +50,8 @@ class ShapeScore:
 @dataclass(frozen=True)
 class TuneNoiseResult:
     noise: str
-    """Of the shape with the best robust score, the σ with the largest mean radius."""
+    """The best noise: the shape with the best robust score, at the σ with the largest mean
+    radius."""
     command: str
     shapes: tuple[ShapeScore, ...]
     norm: str
@@ -63,10 +64,11 @@ class TuneNoiseResult:
 
 @job(TuneNoiseSettings)
 def tune_noise(settings: TuneNoiseSettings) -> TuneNoiseResult:
-    """Harden the model for each shape and σ, and certify labelled validation images of `data`.
+    """Find the noise that gives a model the best certified accuracy, as in Li et al. (2024).
 
-    The test split is never read. `out` keeps finished trials, for this and any other norm.
-    `queries` is for the whole search: every substitute learns from the same answers.
+    The model is hardened for each of the `shapes` and `sigmas`, and certified on labelled
+    validation images from `data`. The test split is never read. All the trials learn from the same
+    answers, so `queries` is the budget for the whole search.
     """
     norm, via, out, sigmas = settings.norm, settings.via, settings.out, settings.sigmas
     draws, alpha, mirror, seed = settings.draws, settings.alpha, settings.mirror, settings.seed

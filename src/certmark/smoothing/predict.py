@@ -26,7 +26,7 @@ from certmark.stats.thresholds import with_thresholds
 @dataclass(frozen=True)
 class PredictResult:
     predictions: tuple[int | None, ...]
-    """None: abstained."""
+    """The class of each image, or None for an abstention."""
     indices: tuple[int, ...]
     """Each image's place in the data."""
     files: tuple[str, ...] | None
@@ -41,9 +41,10 @@ class PredictResult:
 
 @job(PredictSettings)
 def predict(settings: PredictSettings) -> PredictResult:
-    """Each image's class under the classifier that `certify` is about, or None to abstain.
+    """Classify each image by randomized smoothing (Cohen et al., 2019), without proving a radius.
 
-    The chance of naming any other class is at most `alpha`.
+    Each prediction is the smoothed classifier's answer, or None if the vote was too close to call.
+    It names any other class with probability at most `alpha`.
     """
     (client, sampler), alpha = set_up(settings, settings.queries), settings.alpha
     data = Sample.open(client, sampler, settings)

@@ -21,12 +21,12 @@ _SEARCHABLE = 0.51, 1 - 1e-7
 @dataclass(frozen=True)
 class RadiusResult:
     certified: float
-    """Proved."""
+    """The radius that is proved."""
     bound: str
     searched: float | None
     """The length of the shortest harmful shift that was found: an estimate, not a certificate."""
     direction: tuple[tuple[int, float], ...] | None
-    """That shift: how many pixels move, and by what share of the largest move."""
+    """For the shift that was found, how many pixels move, and by what share of the largest move."""
     noise: str
     norm: str
     dim: int
@@ -36,10 +36,11 @@ class RadiusResult:
 
 @job(RadiusSettings)
 def radius(settings: RadiusSettings) -> RadiusResult:
-    """The radius in the Lp `norm`, on `dim` pixel values, for a class of probability at least `p`.
+    """Work out the radius that is proved when the top class has probability at least `p`.
 
-    It is for the ideal noise. `certify` gives up a little more, for its sampler and for float32.
+    This is for ideal noise, so `certify`, which also allows for rounding, proves slightly less.
     In L1 it may prove more, since pixels stay from 0 to 1, and a note then says how much.
+    `search` runs the search of Li et al. (2024), which estimates the true radius from above.
     """
     noise, norm, dim, p = parse_noise(settings.noise), settings.norm, settings.dim, settings.p
     require_ball(norm, dim)

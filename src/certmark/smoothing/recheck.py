@@ -57,25 +57,28 @@ class Check:
 class RecheckResult:
     passed: bool
     checks: tuple[Check, ...]
-    """They end at the first that fails."""
+    """The checks that were made, as far as the first one that failed."""
     certified_accuracy: tuple[AtRadius, ...]
-    """As the file's rows give it. Empty unless all the checks passed."""
+    """The figures that the file's rows give. Empty unless all the checks passed."""
     images: int
     norm: str
     alpha: float
     classifier: Description
-    """As the file names it."""
+    """The classifier that the file names."""
     queries: int | None
     notes: tuple[str, ...]
 
 
 @job(RecheckSettings)
 def recheck(settings: RecheckSettings) -> RecheckResult:
-    """Check a certificate file's hashes and arithmetic, and test a sample of it on fresh draws.
+    """Check someone's certificate file against the model and the data.
+
+    Every row's hashes and arithmetic are checked, and a random sample of the rows is tested with
+    new noise. If all the certificates are true, that test fails with probability at most 1e-6. It
+    cannot show a small overstatement, or one outside the sample.
 
     The noise, the norm, the precision and any preprocessing that `model` does not state are taken
-    from the file. Fresh draws refute a true certificate with probability at most 1e-6. They cannot
-    show a small overstatement, or one outside the sample. A URL requires `queries`.
+    from the file. A URL needs `queries`.
     """
     run, rows, counted = _read(Path(settings.certificates))
     named, norm = run.classifier, float(run.norm)

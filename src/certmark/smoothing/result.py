@@ -13,10 +13,14 @@ from certmark.smoothing.gate import Requirement
 @dataclass(frozen=True)
 class CertifyResult(Accuracies):
     per_class: tuple[OfClass, ...]
+    """The same accuracies for each class, with its `label` and `name`."""
     weakest_classes: tuple[int, ...]
-    """The labels with the least certified accuracy, at the smallest radius above 0."""
+    """The three labels with the least certified accuracy, at the smallest radius above 0."""
     attacked_accuracy: tuple[AfterAttack, ...] | None
+    """With `attack`, the accuracy that is left at each radius, with its interval."""
     attack: Attack | None
+    """Its `flips` give the smallest `distance` found for each image, and its `counterexamples` hold
+    the pictures that broke a certificate."""
     requirements: tuple[Requirement, ...]
     passed: bool
     """Whether every requirement was met, and the attack found no false certificate."""
@@ -25,12 +29,12 @@ class CertifyResult(Accuracies):
     unfinished: int
     """Images whose radius another run on `out` may raise, because `minutes` ended this one."""
     draws: int
-    """Over all the images, without the attack's."""
+    """How many noisy copies were classified, not counting the attack's."""
     queries: int | None
     """All the images that this run sent, if it had a budget."""
     norm: str
     alpha: float
-    """0 under splitting noise, whose certificates are exact."""
+    """The chance that any one certificate is wrong. It is 0 under splitting noise."""
     bounds: tuple[str, ...]
     classifier: Description
     artefact: Path | None
@@ -38,6 +42,7 @@ class CertifyResult(Accuracies):
     out: Path | None
     notes: tuple[str, ...]
     certificates: tuple[Certificate, ...] = field(repr=False)
+    """A row for each image, as in the certificate file."""
 
     def metrics(self) -> dict[str, float]:
         """Every figure under a flat name, such as `certified_accuracy/0.25_low`."""

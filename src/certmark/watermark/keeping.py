@@ -17,21 +17,21 @@ class KeyInfo:
     scheme: str
     model_sha256: str
     recipients: tuple[str, ...]
-    """Those for whom a copy was made."""
+    """The customers for whom a copy was made."""
     slots: dict[str, int]
-    """Of every name that shares α, also if its `mark` failed."""
+    """The slot of every name in the key, even if its `mark` failed."""
     encrypted: bool
     seeded: bool
     claim: str | None
-    """The hash of the claim's statement."""
+    """The hash of the claim's statement, if the key has a claim."""
     has_coins: bool
 
 
 @job(KeySettings)
 def key(settings: KeySettings) -> KeyInfo:
-    """Check that a key is whole, and describe it.
+    """Check that a key is undamaged, and list its recipients.
 
-    It is first encrypted in place with any `new_passphrase`, or with `decrypt` loses its own.
+    With `new_passphrase` or `decrypt`, the key file is first encrypted or decrypted in place.
     """
     file, new_passphrase = KeyFile(Path(settings.key), settings.passphrase), settings.new_passphrase
     if new_passphrase is not None and settings.decrypt:

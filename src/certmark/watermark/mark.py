@@ -43,27 +43,28 @@ class MarkResult:
     accuracy_before: float | None = None
     accuracy_after: float | None = None
     agreement: float | None = None
-    """With the model that it was made from, if the images have no labels."""
+    """If the images have no labels, the share of its answers that the model kept."""
     images: int = 0
-    """How many images those are of. Nothing was tuned on them, unless a note says so."""
+    """How many images the accuracies were measured on. Nothing was tuned on them, unless a note
+    says so."""
     reported_on: str | None = None
     tuned_on: str | None = None
-    """None if the copy was not trained."""
+    """Which images the mark's strength was chosen on. None if the copy was not trained."""
     scheme: str
     log10_p: float | None
-    """Of the marked model: from the kind of coin that its answers show most, or from its weights if
-    it was made without images. None if the scheme has no proved error rate."""
+    """The log10 of the marked model's own p-value, from its answers, or from its weights if it was
+    marked without images. None if the scheme has no proved error rate."""
     score: float | None
     score_before: float | None = None
-    """The same for the unmarked model, if the scheme has nothing but its score."""
+    """The unmarked model's score, for a scheme that has no p-value."""
     score_name: str
     coins: int
     reserve_log10_p: float | None = None
-    """The same from the reserve, if the key has one."""
+    """The log10 of the p-value from the coins that were kept back, if there are any."""
     weights_log10_p: float | None = None
-    """The same from the weights, if the key has coins there."""
+    """The log10 of the p-value from the weights, if they were marked."""
     evidence: tuple[Evidence, ...] = ()
-    """What each kind of coin showed in the finished copy, by itself."""
+    """For each `kind` of coin, the `log10_p` that it gives in the marked model."""
     recipient: str | None
     slot: int
     reused_key: bool
@@ -72,15 +73,16 @@ class MarkResult:
 
 @job(MarkSettings)
 def mark(settings: MarkSettings) -> MarkResult:
-    """Mark a copy of a model, by unlearning (Ren et al., 2026) and in its weights.
+    """Make a watermarked copy of a model, and write the key that `verify` needs.
 
-    With `data` or `probes`, labelled or not, queries will show the mark too. Without them, or with
-    `steps=0`, only the weights are marked, which takes seconds.
+    The method builds on the watermark by machine unlearning of Ren et al. (2026). Given images in
+    `data` or `probes`, it marks both the model's answers and its weights. With no images, or with
+    `steps=0`, it marks only the weights, which takes seconds.
 
-    The key is saved before any training, encrypted if there is a `passphrase`. If it exists, its
-    coins are used again. The default scheme keeps to `max_loss` by making its mark fainter. The
-    others have no default for it, and raise RunError if they pass it, as any does if its mark did
-    not take. No model is then written.
+    The key is saved before any training, and a key that already exists is used again. If the mark
+    would cost more than `max_loss`, it is made fainter. If it does not take, RunError is raised and
+    no model is written. The schemes for comparison are never made fainter, and fail only if they
+    exceed a `max_loss` that you give.
     """
     method, seed, group = choose_scheme(settings.scheme), settings.seed, current_group()
     checked_rate(settings.rate, USUAL_RATE)

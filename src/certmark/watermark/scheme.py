@@ -140,25 +140,39 @@ def staged(
 
 @dataclass(frozen=True)
 class Finding:
+    """What a `Scheme` found in a suspect."""
+
     score: float | None = None
-    """The scheme's usual figure. It proves nothing."""
+    """The scheme's usual figure, such as its accuracy on triggers. It proves nothing."""
     statistics: tuple[Weights, ...] = ()
-    """Each weighs how strongly the answers suggest heads, coin by coin. They give the p-value."""
+    """Arrays with a weight for each coin, which says how strongly the answers suggest heads. The
+    p-value comes from these."""
     guesses: NDArray[Any] | None = None
-    """+1 for heads, −1 for tails and NaN for a refusal, on the first coins. The share of the
-    answered that is right is the score."""
+    """For the first coins, +1 for heads, −1 for tails and NaN for a refusal. The score is then the
+    share of the answered ones that are right."""
     used_scores: bool = False
     excuses: tuple[str, ...] = ()
-    """Why there may be no match even if the suspect was stolen."""
+    """Reasons why there may be no match even if the suspect was stolen."""
     mapping: ClassMap | None = None
     """How the suspect's classes were read, if not as they are numbered."""
     share: float = 1
-    """This look's part of α."""
+    """The part of α that this finding may spend, if the scheme gives several."""
     first_coin: int = 0
-    """Which coin the first weight and guess are about."""
+    """The number of the coin that the first weight and guess are about."""
 
 
 class Scheme(ABC):
+    """Subclass this to try a watermarking scheme of your own, and give it as `scheme`.
+
+    Set `name`, and write three methods. `select(job)` returns the arrays that the key stores.
+    `embed(job, key)` returns a marked copy of `job.model`. `examine(arrays, suspect)` returns a
+    `Finding`. `job.settings` has the arguments of `mark`, and `suspect.ask` gives the label −1 for
+    an image that the suspect refuses.
+
+    If the scheme embeds the key's secret bits, `key.heads`, and its finding has a weight for each,
+    then certmark computes the p-value. Set `traces = True` to allow recipients too.
+    """
+
     name: ClassVar[str]
     score_name: ClassVar[str] = "score"
     white_box: ClassVar[bool] = False

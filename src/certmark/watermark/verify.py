@@ -52,38 +52,39 @@ _MAPPING_NOTE = (
 class VerifyResult:
     match: bool
     log10_p: float | None
-    """Rounded up. A suspect that is independent of the coins reaches p with chance at most p,
-    all recipients and looks counted. None for a scheme with no proved error rate."""
+    """The log10 of the p-value, rounded up. It already allows for all the recipients and kinds of
+    coin. None if the scheme has no proved error rate."""
     evidence: tuple[Evidence, ...]
-    """Each kind that was tested. `log10_p` is the least of theirs."""
+    """Each `kind` of coin that was tested, with its `log10_p`. The smallest is the verdict's."""
     alpha: float
     queries: int
     refused: int
-    """Probes that the suspect would not answer. They have no weight."""
+    """How many images the suspect would not answer. They count as no evidence either way."""
     recipient: str | None
-    """Whose copy's coins match best. None if there is no match, or if the best have no name in the
-    key, as the owner's own have none."""
+    """The customer whose copy matches best. None if there is no match, or if the best match is the
+    owner's own copy."""
     recipients: tuple[str, ...]
-    """All whose copies' coins match: by the weights and then by the answers, the best first."""
+    """Every customer whose copy matches: first by the weights, and then by the answers."""
     slots: int
-    """How many sets of coins share α: the owner's and each name's, even if no copy was made."""
+    """How many copies share α: the owner's, and one for each name in the key."""
     scheme: str
     coins: int
     score: float | None
     score_name: str
     used_scores: bool
     mapping: ClassMap | None
-    """For each of the suspect's classes, the marked model's. None if they are in the same order."""
+    """The marked model's class for each of the suspect's. None if they are in the same order."""
     mapping_by: Literal["procedure", "owner"]
     suspect_classes: tuple[str, ...]
-    """In the order of `mapping`, if the suspect answers by name."""
+    """The suspect's class names in the order of `mapping`, if it answers by name."""
     convention: Convention
     """The pixel scale, mean, deviation and order of colours with which images were sent."""
     convention_by: Literal["given", "procedure"]
     server_crop: float | None
-    """The share that a server was found to cut out of a picture. Probes were padded to suit."""
+    """The central share of a picture that a server was found to keep. The images were padded to
+    suit it."""
     reserve: bool
-    """Whether the p-value is the reserve's."""
+    """Whether the p-value comes from the coins that were kept back."""
     stopped_early: bool
     decoys: int
     spread: Spread | None
@@ -98,15 +99,15 @@ class VerifyResult:
 
 @job(VerifySettings)
 def verify(settings: VerifySettings) -> VerifyResult:
-    """Test a suspect for the mark. An independent model matches with probability at most `alpha`.
+    """Test whether a suspect model carries the watermark of a key, and whose copy it comes from.
 
-    A match shows that the suspect depends on the coins of one of the key's copies, and not how it
-    came to. The test uses all probes but the reserve, as far as `queries` allows. A URL is sent no
-    private image without `send_private`. The suspect's classes are aligned by a fixed procedure,
-    unless there is a `mapping`. If it was given no preprocessing and does badly on the controls,
-    the usual kinds are tried on those.
+    A model that owes nothing to the watermark matches with probability at most `alpha`. An exact
+    sign test takes the place of the t-test of Ren et al. (2026). A match shows that the suspect
+    depends on the key's secret bits, and not how that came about.
 
-    A suspect whose weights can be seen is tested by those too, even if it cannot be run.
+    The suspect is asked about the key's test images, as many as `queries` allows. If it is a file
+    or a module, its weights are tested too, even if it cannot be run. A URL is sent no private
+    image unless you give `send_private`.
 
     With `exhibit`, the verdict, the answers and the report are written as one file, signed with
     `identity`, which `check_exhibit` checks.

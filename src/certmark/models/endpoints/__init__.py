@@ -31,9 +31,10 @@ _REPEATED = "protocol", "send", "read", "token_env", "token_header", "input_name
 
 @job(EndpointSettings)
 def endpoint(settings: EndpointSettings) -> Classifier:
-    """The model at `url`. Opening it reads the server's metadata, and sends no image.
+    """Open a model that is behind a URL. This reads the server's metadata, and sends no image.
 
-    Pass the result to `load_model` to say what the server does not say of itself.
+    Every job accepts the result. Pass it to `load_model` to add any preprocessing that the server
+    does not do.
     """
     refuse_token_in_path(settings.url)
     address = Address(settings.url, settings.token_env, settings.token_header)

@@ -30,19 +30,23 @@ class Published(Scheme):
     score_name = "t statistic"
 
     tau: float | None = None
-    """Images this similar to an anchor are forgotten. The paper's 0.4 took a tenth of a class on
-    its own models, so by default τ is whatever takes `share` of it."""
+    """Forget the images within this distance of an anchor image. The paper's 0.4 took a tenth of a
+    class on its own models, so by default `share` decides."""
     share: float = 0.1
+    """Without `tau`, the share of the class to forget. Default: 0.1."""
     anchors: float = 1
+    """The number of anchor images. Default: 1."""
     ring: float = 2
-    """The next so many times as many are left out."""
+    """How many of the next nearest images to leave out of training, as a multiple of those that are
+    forgotten. Default: 2."""
     beta: float = 1
+    """The weight on forgetting. Default: 1."""
     similar: float = 1
-    """0: the first ablation, which forgets as many images at random."""
+    """0 gives the paper's first ablation, which forgets as many images at random."""
     forget: float = 1
-    """0: the second, which only recovers."""
+    """0 gives the second ablation, which forgets nothing."""
     recover: float = 1
-    """0: the third, which only forgets."""
+    """0 gives the third ablation, which only forgets."""
 
     def __post_init__(self) -> None:
         if not (0 < self.share < 1 and self.anchors >= 1 and self.ring >= 0 and self.beta >= 0):
