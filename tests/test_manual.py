@@ -1,22 +1,23 @@
-"""The manual's examples run, its references are current, and its links lead somewhere."""
+"""The manual's examples run, its references are current, and its links lead somewhere.
+
+The tutorials need timm, so they run in integration/test_tutorials.py.
+"""
 
 import re
 import runpy
-import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import typer
 from helpers import task
+from manual import DOCS, blocks, commands
 from PIL import Image
 from services import Authority, on_loopback
 
 import certmark
 from certmark.cli import app
 
-DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [*sorted(DOCS.glob("*.md")), DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md"]
 RUN_SMALL = (
     "watermarking",
@@ -42,35 +43,8 @@ SHRUNK = {
 }
 
 
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-
-
-def commands(block):
-    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines())
-    return [words[words.index("certmark") + 1 :] for words in lines if "certmark" in words]
-
-
 def page_commands(page):
     return [words for kind, block in blocks(page) if kind == "sh" for words in commands(block)]
-
-
-def test_both_tutorials_work_as_written(tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "net", raising=False)
-    runs = []
-    for kind, block in blocks(DOCS / "tutorials.md"):
-        if kind == "python" and block.startswith("# net.py"):
-            Path("net.py").write_text(block)
-        elif kind == "python":
-            exec(block, {})
-        elif kind == "sh":
-            runs += [cli(*words) for words in commands(block)]
-    del sys.modules["net"]
-    assert [run.status for run in runs] == [0, 0, 0, 0, 0, 1, 0, 0, 0], [run.err for run in runs]
-    assert "made for: Acme" in runs[4].out and "Acme" in Path("suspect.html").read_text("utf-8")
-    assert Path("certified.html").exists()
 
 
 @pytest.fixture(scope="module")
