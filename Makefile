@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 HUB_TORCH := torch==2.14.1 torchvision==0.29.1
-HUB_TESTS := tests/integration/test_hub.py tests/integration/test_diffusers.py
+HUB_TESTS := $(addprefix tests/integration/,test_hub.py test_diffusers.py test_tutorials.py)
 # Other people's servers, whose requirements conflict.
 PEERS := .venv-kserve/installed .venv-mlserver/installed .venv-mlflow/installed
 

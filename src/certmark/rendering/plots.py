@@ -26,13 +26,12 @@ def save_figure(path: Path, figure: Figure) -> None:
 
 def draw_evidence(axes: Axes, suspects: Mapping[str, VerifyResult]) -> None:
     colours = ["tab:red" if result.match else "tab:gray" for result in suspects.values()]
-    bars = axes.barh(
-        list(suspects), [-(each.log10_p or 0) for each in suspects.values()], color=colours
-    )
-    axes.bar_label(
-        bars, ["match" if each.match else "no evidence" for each in suspects.values()], padding=24
-    )
+    lengths = [-(each.log10_p or 0) for each in suspects.values()]
+    axes.barh(list(suspects), lengths, color=colours)
     alpha = next(iter(suspects.values())).alpha
+    for row, (result, length) in enumerate(zip(suspects.values(), lengths, strict=True)):
+        word = "  match" if result.match else "  no evidence"
+        axes.text(max(length, -math.log10(alpha)), row, word, verticalalignment="center")
     axes.axvline(-math.log10(alpha), color="black", linestyle="--", label=f"α = {alpha:g}")
     axes.set(title="Is that model mine?", xlabel="evidence, −log10 p")
     axes.margins(x=0.25)
