@@ -62,7 +62,7 @@ class _Randomness(Settings):
 
 
 class CommitSettings(_Randomness, NewKey):
-    """Owner, before marking: make a new key, and sign a statement that fixes it."""
+    """Owner, before marking: make a key and sign a claim for it."""
 
     _: KW_ONLY
     out: Annotated[PathLike, Option("FILE", "The claim to write. It holds no secret or image.")]
@@ -114,7 +114,7 @@ class NonceSettings(Settings):
 
 
 class CompleteSettings(Settings):
-    """Owner: finish the key with the judge's nonce or the beacon's round."""
+    """Owner: finish the key with the nonce or the beacon's round."""
 
     claim: _ClaimFile
     source: Annotated[

@@ -31,7 +31,7 @@ FEWEST_AUDITED = 200  # of each kind: half of them must be enough to show 1%
 
 
 class AttackSettings(Speed, Long):
-    """Attack your own marked model, to see what the mark survives."""
+    """Attack your own model, to see what its mark survives."""
 
     model: Model
     key: Annotated["PathLike | Key", Option("FILE", "The key file. Keep it secret.")]
@@ -106,7 +106,7 @@ class AttackSettings(Speed, Long):
 
 
 class AuditPrivacySettings(Speed, Long):
-    """Measure how well answers reveal which images were trained on."""
+    """Measure whether answers reveal the training images."""
 
     model: Model
     data: Data
@@ -211,7 +211,7 @@ class ReproduceSettings(Speed):
 
 
 class DemoSettings(Speed):
-    """Watermark and certify a small model of MNIST digits, offline."""
+    """Watermark and certify a small model of digits, offline."""
 
     out: Annotated[
         PathLike,

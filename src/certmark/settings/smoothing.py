@@ -83,7 +83,7 @@ class Smoothing(Speed):
 
 
 class PredictSettings(Smoothing, Long):
-    """Classify images by randomized smoothing, without proving a radius."""
+    """Classify images by randomized smoothing, with no radius."""
 
     data: Data
     _: KW_ONLY
@@ -101,7 +101,7 @@ class PredictSettings(Smoothing, Long):
 
 
 class CertifySettings(PredictSettings):
-    """Prove by randomized smoothing how far each image can change before its answer does."""
+    """Prove a radius for each image, by randomized smoothing."""
 
     shared = True
     _: KW_ONLY
@@ -164,7 +164,7 @@ class CertifySettings(PredictSettings):
 
 
 class RecheckSettings(Speed):
-    """Check someone's certificate file against the model and the data."""
+    """Check someone else's certificate file."""
 
     model: Model
     certificates: Annotated[
@@ -220,7 +220,7 @@ class ServeSettings(Smoothing):
 
 
 class TuneNoiseSettings(Querying):
-    """Find the noise that gives a model the best certified accuracy in a norm."""
+    """Find the noise that gives the best certified accuracy."""
 
     model: Model
     data: Data
@@ -269,7 +269,7 @@ class TuneNoiseSettings(Querying):
 
 
 class RadiusSettings(Settings):
-    """Work out the radius that is proved when the top class has a given probability."""
+    """Work out the radius that a class's probability proves."""
 
     noise: ChosenNoise
     _: KW_ONLY

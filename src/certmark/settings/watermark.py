@@ -245,7 +245,8 @@ def _classes(flag: str, text: str) -> list[int | None]:
 
 
 class VerifySettings(Querying, Exhibiting):
-    """Test whether a suspect carries your watermark, and whose copy it is. Exits with 1 if not."""
+    """Test whether a suspect carries your watermark. It exits with status 1 if there is no match.
+    """
 
     key: AnyKey
     _: KW_ONLY
@@ -279,7 +280,7 @@ class VerifySettings(Querying, Exhibiting):
 
 
 class KeySettings(Settings):
-    """Check a key and list its recipients, or change its passphrase."""
+    """Check a key, list its recipients, or encrypt it."""
 
     key: Annotated[PathLike, Option("KEY", "The key file.", argument=True)]
     _: KW_ONLY
