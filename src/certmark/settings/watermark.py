@@ -245,8 +245,7 @@ def _classes(flag: str, text: str) -> list[int | None]:
 
 
 class VerifySettings(Querying, Exhibiting):
-    """Test whether a suspect carries your watermark. It exits with status 1 if there is no match.
-    """
+    """Test whether a suspect carries your watermark. The exit status is 1 if not."""
 
     key: AnyKey
     _: KW_ONLY
