@@ -122,6 +122,7 @@ def test_a_url_gets_a_verdict_by_default_and_nothing_like_a_private_image(stolen
     with Server(stolen, fault=lambda seen: sent.append(seen.tensor[:, :, ::8, ::8])) as server:
         found = certmark.verify(server.url(), marked.key, labels_only=True, stop_early=True)
         assert found.match and found.stopped_early and found.queries == server.received < 700
+        assert "ledger" not in str(found.notes)
         for options in {"images": DATA["val"][0]}, {"decoys": photos(60, 5)[0]}:
             with pytest.raises(InputError, match="--send-private"):
                 certmark.verify(server.url(), marked.key, **options)

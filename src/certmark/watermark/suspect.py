@@ -16,7 +16,7 @@ from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.conventions import Convention, other_conventions
 from certmark.models.spec import Spec
-from certmark.randomness import derive_seed
+from certmark.randomness import derive_seed, digest
 from certmark.watermark import adapting
 from certmark.watermark.alignment import ClassMap, translate
 from certmark.watermark.key import Arrays
@@ -70,6 +70,7 @@ class Suspect:
     """Whether the budget had no room for adapting."""
     reruns: Reruns = field(default_factory=Reruns)
     _answers: list[Answers] = field(default_factory=list)
+    _sent: set[bytes] = field(default_factory=set, repr=False)
 
     def __post_init__(self, opened: Classifier) -> None:
         self.client = Client(opened, self.queries, lenient=True)
@@ -134,7 +135,11 @@ class Suspect:
         order = random.permutation(len(mixed))
         # Not sooner, so that a test which is refused costs nothing.
         self._check_ledger()
+        reused, digests = self.client.reused, {digest(each.tobytes()) for each in pixels}
         answers = self.client.answers(self.fitted(mixed[order]))
+        # Controls come again among the probes, which is no news of an earlier run.
+        self.client.reused = max(reused, self.client.reused - len(digests & self._sent))
+        self._sent |= digests
         self._answers.append(answers[order.argsort()[: len(pixels)]])
         if all((each.labels == REFUSED).all() for each in self._answers):
             raise RunError(f"the suspect refused all {self.refused:,} probes, or answered with NaN")
