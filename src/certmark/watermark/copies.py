@@ -18,7 +18,7 @@ from certmark.watermark.cost import Costs, part_way
 from certmark.watermark.in_weights import coins_carried, with_coins
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.outlook import IN_THE_FILE, outlook
-from certmark.watermark.parts import has_weight_coins, shows_in_answers
+from certmark.watermark.parts import has_patterns, has_weight_coins, shows_in_answers
 from certmark.watermark.preparing import prepare, untrained_arrays
 from certmark.watermark.scheme import USUAL_LOSS, Kind, Plan, Scheme
 from certmark.watermark.schemes.unlearning import kinds_of, reserved_coins
@@ -54,6 +54,12 @@ def _weakness(found: Trace, needed: float, cure: str) -> str | None:
     return f"the mark did not take (p = 1e{math.ceil(found.log10_p)}): {cure}"
 
 
+def _strongest(traces: dict[Kind, Trace], key: Key) -> Kind:
+    """Beside patterns, the learnt coins are read on the owner's images, as a URL's are not."""
+    usual = (each for each in traces if each != "learnt" or not has_patterns(key.arrays))
+    return min(usual, key=lambda each: traces[each].log10_p or 0)
+
+
 class TrainedCopy:
     """One that is made with images, so that queries show its mark."""
 
@@ -86,7 +92,7 @@ class TrainedCopy:
         self, marked: Classifier, key: Key, needed: float, cost: float, answers: Indices
     ) -> Checked:
         job, traces = self._job, self._examine(marked, key)
-        kind = min(traces, key=lambda each: traces[each].log10_p or 0)
+        kind = _strongest(traces, key)
         found, figures = traces[kind], self._figures(answers)
         failure = _weakness(found, needed, "try more --steps")
         if cost > job.max_loss and (found.log10_p is not None or job.settings.max_loss is not None):
@@ -129,7 +135,10 @@ class TrainedCopy:
         ):
             learnt = plan.kind == "learnt"
             suspect = open_suspect(asking, labels_only=claims_labels or not learnt)
-            plan = replace(plan, probes=LEARNT_PROBES) if learnt else plan
+            if learnt:
+                # Beside patterns they serve to find a distilled copy, on images of the task.
+                own = self._job.images if has_patterns(key.arrays) else None
+                plan = replace(plan, probes=LEARNT_PROBES, images=own)
             traces[plan.kind] = trace(self._method, key, suspect, plan, [key.slot])
         return traces
 
@@ -187,7 +196,8 @@ class DefaultCopy(TrainedCopy):
             yield "only the weights' coins are kept", with_coins(self._job.model, key, strength)
 
     def _took(self, model: Classifier, key: Key, needed: float) -> bool:
-        return any(not _weakness(each, needed, "") for each in self._examine(model, key).values())
+        traces = self._examine(model, key)
+        return not _weakness(traces[_strongest(traces, key)], needed, "")
 
 
 class UntrainedCopy:
