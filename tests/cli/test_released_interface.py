@@ -63,6 +63,8 @@ def test_nothing_that_was_released_has_changed_and_nothing_new_is_required():
         released[name]["data"][-1] = None
     for name in "certmark mark", "certmark claim commit":
         released[name]["--data"][-1] = None
+    # And this without a noise, which then follows from a radius.
+    released["certmark.harden"]["noise"][-1] = released["certmark harden"]["--noise"][-1] = None
     for name, before in released.items():
         assert {each: today[name].get(each) for each in before} == before, name
         assert all("required" not in now for each, now in today[name].items() if each not in before)

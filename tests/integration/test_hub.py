@@ -17,7 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import certmark
 from certmark import InputError, load_model
+from certmark.data.images import Images
 from certmark.models import hf_models
+from certmark.models.architectures import build_for
 from certmark.models.storage import save_model
 
 TINY_TIMM = "test_resnet.r160_in1k"
@@ -354,3 +356,24 @@ def test_hub_models_that_are_no_classifiers_are_refused(tmp_path):
     for name, complaint in refused.items():
         with pytest.raises(InputError, match=complaint):
             load_model(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        ("imagenet-resnet18", "resnet18.tv_in1k"),
+        ("imagenet-vit-tiny", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+    ],
+)
+def test_our_pretrained_students_start_as_timms_models(name, theirs, photos):
+    model = load_model(f"timm:{theirs}")
+    images = images_for(model, photos)
+    ours = build_for(f"{name}:224", Images.of(images), 1000, seed=0)
+    assert np.allclose(load_model(ours).query(images).logits, model.query(images).logits, atol=1e-3)
+
+
+def test_a_timm_model_is_a_student_whose_file_stands_alone(owner, data, tmp_path):
+    run = {"data": data, "queries": 900, "epochs": 3, "seed": 0, "out": tmp_path / "s.safetensors"}
+    result = certmark.distil(owner.module, arch="timm:resnet18.a1_in1k", **run)
+    assert load_model(result.out).card.substitute_for
+    assert certmark.inspect(result.out, data).accuracy > 0.9

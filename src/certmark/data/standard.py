@@ -65,13 +65,17 @@ def standard_name(text: str) -> str | None:
 
 
 def fetch(name: str) -> list[Path]:
+    return fetch_files(name, SETS[name])
+
+
+def fetch_files(name: str, published: StandardSet) -> list[Path]:
     """The set's files in the cache. Those that are missing or changed are downloaded."""
     import pooch  # slow to import
 
     folder = cache_folder() / name
     mirror = os.environ.get("CERTMARK_DATA_MIRROR")
-    address = f"{mirror.rstrip('/')}/{name}" if mirror else SETS[name].address
-    files = {file.name: file for file in SETS[name].files}
+    address = f"{mirror.rstrip('/')}/{name}" if mirror else published.address
+    files = {file.name: file for file in published.files}
     registry = {file.name: file.sha256 for file in files.values()}
     cache = pooch.Pooch(folder, f"{address}/", registry)
     pooch.get_logger().setLevel("WARNING")  # it would print a mirror's address, password and all

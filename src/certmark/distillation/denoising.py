@@ -12,6 +12,7 @@ from certmark.distillation.distil import DistilResult
 from certmark.distillation.job import Distillation
 from certmark.distillation.querying import transfer_set
 from certmark.distillation.student import Agreement, fitted_to, learn
+from certmark.distillation.transfer_set import TransferSet
 from certmark.models.architectures import Denoiser
 from certmark.models.card import DENOISER, Card
 from certmark.models.classifier import Classifier
@@ -37,6 +38,14 @@ class Judge:
 
     network: nn.Module
     targets: Tensor
+
+
+def for_denoising(
+    job: Distillation, chosen: Hyperparameters, transfer: TransferSet, student: Classifier
+) -> Hyperparameters:
+    """The denoiser starts from nothing, even where the student that judges it did not."""
+    fitted = fitted_to(job, chosen, transfer, student)
+    return replace(fitted, rate=chosen.rate, most_steps=min(_MOST_STEPS, fitted.most_steps or 1))
 
 
 def train_denoiser(
@@ -92,7 +101,7 @@ def denoiser_through_substitute(job: Distillation, chosen: Hyperparameters) -> D
     answers, images = transfer.answers, transfer.images
     targets = torch.from_numpy(answers.labels if answers.logits is None else answers.logits)
     judge = Judge(student.module.requires_grad_(False), targets)
-    chosen = replace(fitted_to(job, chosen, transfer), most_steps=_MOST_STEPS)
+    chosen = for_denoising(job, chosen, transfer, student)
     denoiser = train_denoiser(job, images, transfer.rows(), chosen, judge, transfer.fingerprint)
     names = images.class_names if len(images.class_names or ()) == transfer.classes else None
     stand_in = behind_denoiser(model := as_model(denoiser, job, noise, names), student)

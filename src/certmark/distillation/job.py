@@ -1,5 +1,6 @@
 """A job that learns from a black box, and what it checks before it pays for anything."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ from certmark.data.holdout import divide
 from certmark.data.images import Images, Shape
 from certmark.data.loading import FOR_TRAINING
 from certmark.data.provenance import training_record
+from certmark.distillation.architecture import Architecture, names_architecture
 from certmark.errors import InputError, require_at_least
 from certmark.files import check_output
-from certmark.models.architectures import check_architecture
 from certmark.models.client import Client
 from certmark.models.ledger import WITNESSES, Ledger
 from certmark.models.loading import as_classifier
@@ -24,6 +25,7 @@ from certmark.training.trainer import Trainer
 
 FEWEST_QUERIES = 64
 _USUAL_QUERIES = 50_000  # beyond, docs/queries.png gains little
+_USUAL_PIXELS = 5000 * 3 * 224 * 224  # the ledger and the temporary folder each hold as many bytes
 _USUAL_PER_IMAGE = 50
 _FEWEST_IMAGES = 20  # one in twenty is held out
 
@@ -50,12 +52,13 @@ class Distillation:
     """Labelled images to measure on."""
     record: tuple[str, ...]
     """Of the user's images, by which `certify` can recognise them."""
+    student: Architecture
 
     @staticmethod
     def of(settings: DistilSettings) -> "Distillation":
         require_at_least("--queries", settings.queries, FEWEST_QUERIES)
         if settings.arch is not None:
-            check_architecture(settings.arch)
+            names_architecture(settings.arch)
         box = Client(as_classifier(settings.model, settings.device))
         trainer = trainer_for(settings, box.model.files)
         ledger = settings.ledger or (trainer.out and f"{trainer.out}.ledger")
@@ -65,12 +68,15 @@ class Distillation:
             raise InputError(
                 "the model does not say its input shape; give --input-shape or --images"
             )
-        usual = _USUAL_QUERIES
+        usual = max(FEWEST_QUERIES, min(_USUAL_QUERIES, _USUAL_PIXELS // math.prod(shape)))
         if real:
             checks = WITNESSES * (box.runtime.sha256 is None)
             usual = max(len(real) + checks, min(usual, _USUAL_PER_IMAGE * len(real)))
         box.meter.budget = settings.queries or usual
-        return Distillation(settings, box, trainer, path, real, shape, test, record)
+        student = Architecture.of(settings, shape, trainer.device)
+        if student.given is not None and trainer.out is not None:
+            check_output(trainer.out, inputs=student.given.files)
+        return Distillation(settings, box, trainer, path, real, shape, test, record, student)
 
     @property
     def budget(self) -> int:
@@ -78,7 +84,7 @@ class Distillation:
 
     @property
     def arch(self) -> str:
-        return self.settings.arch or ("small-cnn" if np.prod(self.shape) <= 1024 else "cnn")
+        return self.student.name
 
     @property
     def inputs(self) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ from certmark.devices import choose_device
 from certmark.distillation import denoising, published, zeroth_order
 from certmark.distillation.job import Distillation
 from certmark.distillation.query_synthesis import QuerySynthesis
-from certmark.distillation.student import fitted_to, learn, new_student
+from certmark.distillation.student import learn, new_student
 from certmark.distillation.transfer_set import QueryImages, TransferSet
 from certmark.errors import InputError
 from certmark.estimates.rehearsal import Rehearsal
@@ -30,6 +30,7 @@ from certmark.models.spec import Spec
 from certmark.noise import sampler_for
 from certmark.settings.training import DistilSettings, HardenSettings, TrainSettings
 from certmark.smoothing.fast_copy import graphs_for
+from certmark.smoothing.harden import noise_of
 from certmark.training.hyperparameters import Hyperparameters
 from certmark.training.supervised import new_classifier, teach, with_card
 from certmark.training.train import labelled
@@ -58,7 +59,8 @@ def train(settings: TrainSettings, rehearsal: Rehearsal) -> None:
 
 def harden(settings: HardenSettings, rehearsal: Rehearsal, *, asks: bool = True) -> Classifier:
     """Returns the hardly trained network. Unless it `asks`, the answers are in a ledger."""
-    chosen = Hyperparameters.of(settings, settings.noise, settings.consistency, from_scratch=True)
+    noise, _ = noise_of(settings)
+    chosen = Hyperparameters.of(settings, noise, settings.consistency, from_scratch=True)
     if settings.method == "published" and settings.via != "denoiser":
         chosen = replace(chosen, zeta=0)  # any takes as long
     if settings.via != "weights":
@@ -135,7 +137,7 @@ def _from_answers(
         assert answers.logits is not None
         frozen = student.module.requires_grad_(False)
         judge = denoising.Judge(frozen, torch.from_numpy(answers.logits))
-        chosen = replace(fitted_to(job, chosen, transfer), most_steps=denoising._MOST_STEPS)
+        chosen = denoising.for_denoising(job, chosen, transfer, student)
         denoising.train_denoiser(job, images, transfer.rows(), chosen, judge, None)
     return student
 

@@ -11,6 +11,7 @@ from certmark.data.images import Images, Shape
 from certmark.data.sampling import limited
 from certmark.devices import seeded
 from certmark.errors import InputError
+from certmark.models import pretrained
 from certmark.models.blocks import Residual, convolution, halvings, pooled_head, stem
 from certmark.models.large_networks import LARGE_ARCHITECTURES
 
@@ -115,20 +116,27 @@ ARCHITECTURES: dict[str, Callable[[Shape, int], list[nn.Module]]] = {
 _ALL = ARCHITECTURES | LARGE_ARCHITECTURES
 
 
-def check_architecture(name: str) -> None:
-    if name not in _ALL:
-        raise InputError(f"unknown architecture {name!r}; choose from {', '.join(_ALL)}")
+def check_architecture(name: str, also: str = "") -> None:
+    if pretrained.is_pretrained(name):
+        pretrained.side_in(name)
+    elif name not in _ALL:
+        known = ", ".join([*_ALL, *pretrained.BACKBONES])
+        raise InputError(f"unknown architecture {name!r}; choose from {known}{also}")
 
 
 def build(name: str, shape: Shape, classes: int) -> nn.Sequential:
     check_architecture(name)
-    return nn.Sequential(Normalise(shape[0]), *_ALL[name](shape, classes))
+    layers = _ALL[name](shape, classes) if name in _ALL else pretrained.layers(name, shape, classes)
+    return nn.Sequential(Normalise(shape[0]), *layers)
 
 
 def build_for(name: str, images: Images, classes: int, seed: int) -> nn.Sequential:
-    """A new network whose input normalisation suits `images`."""
+    """A new network whose input normalisation suits `images`, or else the pretrained one."""
     with seeded(seed):
         network = build(name, images.shape, classes)
+    if pretrained.is_pretrained(name):
+        pretrained.fill(name, network)
+        return network
     sample = torch.from_numpy(limited(images, min(512, 2**23 // images.dimension + 1))[0].batch())
     network.get_buffer("0.mean").copy_(sample.mean((0, 2, 3)).reshape(-1, 1, 1))
     network.get_buffer("0.std").copy_(sample.std((0, 2, 3)).clamp_min(0.05).reshape(-1, 1, 1))

@@ -1,5 +1,6 @@
 """Finding a module's weights in a file as people save it. Reading one runs no code."""
 
+import base64
 import re
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch import nn
 
 from certmark.errors import InputError, one_line, reading
 from certmark.files import file_and_part
-from certmark.models.card import Card, card_in
+from certmark.models.card import GRAPH_ENTRY, Card, card_in
 from certmark.models.checkpoints import SAVE_A_STATE_DICT, Opaque, read_checkpoint
 
 Tensors = dict[str, torch.Tensor]
@@ -162,7 +163,13 @@ class Weights:
 def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
     with safe_open(path, "pt") as file:
         names = file.keys()
-        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+        tensors = {name: file.get_tensor(name).clone() for name in names}
+        metadata = file.metadata() or {}
+    if GRAPH_ENTRY in tensors:  # it was too large for the header
+        metadata[GRAPH_ENTRY] = base64.b64encode(
+            tensors.pop(GRAPH_ENTRY).numpy().tobytes()
+        ).decode()
+    return tensors, metadata
 
 
 def _dicts(content: Any) -> Iterator[tuple[str, dict[Any, Any]]]:

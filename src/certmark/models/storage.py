@@ -69,6 +69,8 @@ def graphs_to_store(model: Classifier) -> dict[str, bytes]:
     for name, graph in wanted.items():
         if graph and len(graph) <= room:
             stored[name], room = graph, room - len(graph)
+        elif graph and name == GRAPH_ENTRY and card and card.substitute_for:
+            stored[name] = graph  # as a tensor, since no class of the user's loads a substitute
     return stored
 
 
@@ -92,7 +94,11 @@ def save_model(classifier: Classifier, path: Path) -> None:
         for name, tensor in classifier.module.state_dict().items()
     }
     if path.suffix.lower() == ".safetensors":
-        content = safetensors.torch.save(tensors, _metadata(classifier))
+        graphs = graphs_to_store(classifier) if classifier.card else {}
+        if len(graphs.get(GRAPH_ENTRY, b"")) > _ROOM_FOR_GRAPHS:
+            graph = bytearray(graphs.pop(GRAPH_ENTRY))
+            tensors[GRAPH_ENTRY] = torch.frombuffer(graph, dtype=torch.uint8)
+        content = safetensors.torch.save(tensors, _metadata(classifier, graphs))
     else:
         file = io.BytesIO()
         torch.save(tensors, file)
@@ -104,10 +110,9 @@ def _is_folder(classifier: Classifier) -> bool:
     return classifier.runtime.save_folder is not None and classifier.card is None
 
 
-def _metadata(classifier: Classifier) -> dict[str, str] | None:
+def _metadata(classifier: Classifier, graphs: dict[str, bytes]) -> dict[str, str] | None:
     if classifier.card is None:
         return None
-    graphs = graphs_to_store(classifier)
     metadata = {name: base64.b64encode(graph).decode() for name, graph in graphs.items()}
     if graphs and (source := source_of(classifier)):
         metadata[SOURCE_ENTRY] = source

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _DATA_FORMS = (
     "a folder, an .npz, CSV or Parquet file, an archive, or a standard set such as cifar10"
 )
-_NOISE_FORMS = (
+NOISE_FORMS = (
     "The noise, such as gaussian:0.5, where the number is its standard deviation on pixels from "
     "0 to 1. The others are laplace:S, uniform:S, gennorm:S,beta=B, pareto:S,beta=B, cauchy:S and "
     "splitting:S"
@@ -55,9 +55,9 @@ InputShape = Annotated[
         "C,H,W", "The model's channels, height and width. Images are resized to fit.", parse=shape
     ),
 ]
-ChosenNoise = Annotated["str | Noise", Option("NOISE", f"{_NOISE_FORMS}.")]
+ChosenNoise = Annotated["str | Noise", Option("NOISE", f"{NOISE_FORMS}.")]
 MaybeNoise = Annotated[
-    "str | Noise | None", Option("NOISE", f"{_NOISE_FORMS}. Default: the model's own.")
+    "str | Noise | None", Option("NOISE", f"{NOISE_FORMS}. Default: the model's own.")
 ]
 Seed = Annotated[
     int | None,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from certmark.files import PathLike
 from certmark.settings import Long, Option, Output
 from certmark.settings.common import (
-    ChosenNoise,
+    NOISE_FORMS,
     Data,
     InputShape,
     MaybeData,
@@ -58,14 +58,19 @@ class Querying(Training):
 
     _: KW_ONLY
     queries: Annotated[
-        int | None, Option("N", "The most images to send. Default: 50,000 or by --images.")
+        int | None, Option("N", "The most images to send. Default: by their size and --images.")
     ] = None
     images: Annotated[
         "DataLike | None", Option("DATA", "Images to ask about. Default: procedural ones.")
     ] = None
-    arch: Annotated[str | None, Option("NAME", "The substitute's architecture; see `train`.")] = (
-        None
-    )
+    arch: Annotated[
+        "ModelLike | None",
+        Option(
+            "NAME",
+            "The substitute: an architecture of `train`, or a MODEL that can be trained. "
+            "Default: a pretrained one for photos.",
+        ),
+    ] = None
 
 
 class TrainSettings(WritingModel):
@@ -76,7 +81,8 @@ class TrainSettings(WritingModel):
         Option(
             "NAME",
             "For a CPU: mlp, lenet, small-cnn, cnn, resnet8 or resnet20. For a GPU: resnet18, "
-            "resnet34, resnet50, densenet121 or wide-resnet34.",
+            "resnet34, resnet50, densenet121 or wide-resnet34. Pretrained: imagenet-resnet18 or "
+            "imagenet-vit-tiny.",
         ),
     ]
     data: Data
@@ -106,8 +112,15 @@ class DistilSettings(WritingModel, Querying):
 class HardenSettings(DistilSettings):
     """Make a model that can be certified under a noise."""
 
-    noise: ChosenNoise
+    noise: Annotated["str | Noise | None", Option("NOISE", f"{NOISE_FORMS}. Or give --radius.")] = (
+        None
+    )
     _: KW_ONLY
+    radius: Annotated[
+        float | None,
+        Option("R", "Choose the noise for certifying this radius.", between(0, above=True)),
+    ] = None
+    norm: Annotated[float | None, Option("P", "The Lp norm of --radius. Default: 2.")] = None
     via: Annotated[
         str,
         Option(

@@ -11,6 +11,7 @@ from certmark.models.card import INT8_ENTRY, Graphs
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.conversion import source_of, to_onnx
+from certmark.models.operations import operations
 from certmark.models.quantisation import int8_model, quantised
 from certmark.models.storage import graphs_to_store
 from certmark.noise import Sampler
@@ -63,12 +64,8 @@ def graphs_for(
 
 
 def _gains(model: Classifier, shape: Shape) -> bool:
-    from torch.utils.flop_counter import FlopCounterMode  # slow to import
-
-    with FlopCounterMode(display=False) as counter:
-        model.runtime.attempt(model.spec.prepare(np.zeros((1, *shape), np.float32)))
     fewest = max(_FEWEST_OPERATIONS, _FEWEST_FOR_A_PIXEL * math.prod(shape))
-    return bool(counter.get_total_flops() >= fewest)
+    return operations(model, shape) >= fewest
 
 
 def _cost(

@@ -1,5 +1,6 @@
 """`harden`: a model that keeps its answers under noise, and so can be certified."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,10 +18,12 @@ from certmark.models.accuracy import near_chance
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.loading import as_classifier
-from certmark.noise import parse_noise, sampler_for
+from certmark.noise import Noise, parse_noise, sampler_for
+from certmark.progress import log
 from certmark.settings import job
 from certmark.settings.training import HardenSettings
 from certmark.smoothing.fast_copy import graphs_for
+from certmark.smoothing.proofs import ideal_radius, require_ball
 from certmark.training.hyperparameters import Hyperparameters
 from certmark.training.train import labelled, train_and_save, trainer_for
 from certmark.training.trainable import Trainable, require_module
@@ -29,6 +32,8 @@ from certmark.training.trainer import Trainer
 _MOST_TO_JUDGE = 1000
 _LEAST_VARIATION = 0.05  # of features, beside their size; pixels 255 times too small give far less
 _USUAL_ZETA = 0.2
+# Φ(2), so that in L2 σ is half the radius: about the best in Cohen et al.'s CIFAR-10 logs.
+_VOTES_FOR_RADIUS = 0.97725
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ class _Unfinished(Trainer):
 def harden(settings: HardenSettings) -> HardenResult:
     """Make a model for smoothing with `noise`. The noise is stored with it, for `certify`.
 
+    Instead of `noise`, give the `radius` that you want to certify, and a noise is chosen for it.
+
     Via `substitute`, the model is a black box, and a new network learns its answers under noise:
     see `distil`. Via `denoiser`, a network learns to clean noisy images for the black box. Via
     `weights`, a copy of the model is trained on labelled `data` under noise.
@@ -72,12 +79,42 @@ def harden(settings: HardenSettings) -> HardenResult:
     More `consistency` gives larger radii and fewer right answers. The `published` method is Li et
     al.'s, with the threshold `zeta` in its training rule; via `denoiser`, it is their baseline.
     """
-    noise, via, method, zeta = (
-        parse_noise(settings.noise),
-        settings.via,
-        settings.method,
-        settings.zeta,
+    noise, notes = noise_of(settings)
+    result = _hardened(settings, noise)
+    return replace(result, notes=(*notes, *result.notes))
+
+
+def noise_of(settings: HardenSettings) -> tuple[Noise, tuple[str, ...]]:
+    """The one that was given, or one that suits the radius, with a note that says so."""
+    radius, norm = settings.radius, settings.norm
+    if settings.noise is not None:
+        if (radius, norm) != (None, None):
+            raise InputError("--radius and --norm choose the noise, so leave out them or --noise")
+        return parse_noise(settings.noise), ()
+    if radius is None:
+        raise InputError("give --noise, such as gaussian:0.25, or the --radius that you want")
+    norm, dimension = 2 if norm is None else norm, 1
+    if norm > 2:  # where the radius depends on the dimension
+        if (shape := as_classifier(settings.model, settings.device).spec.input_shape) is None:
+            raise InputError("the model does not say its input shape; give --input-shape")
+        dimension = math.prod(shape)
+    require_ball(norm, dimension)
+    family = "uniform" if norm == 1 else "gaussian"
+    unit, _ = ideal_radius(parse_noise(f"{family}:1"), norm, dimension, _VOTES_FOR_RADIUS)
+    try:
+        noise = parse_noise(f"{family}:{radius / unit:.3g}")
+    except InputError as error:
+        raise InputError(f"no noise suits --radius {radius:g}: {error}") from None
+    note = (
+        f"{noise} was chosen for radius {radius:g} in L{norm:g}, which it proves for an image "
+        f"whose class has {_VOTES_FOR_RADIUS:.1%} of the votes"
     )
+    log.info("Training for %s", noise)
+    return noise, (note,)
+
+
+def _hardened(settings: HardenSettings, noise: Noise) -> HardenResult:
+    via, method, zeta = settings.via, settings.method, settings.zeta
     scratch = via == "denoiser" or (via, method) == ("substitute", "default")
     chosen = Hyperparameters.of(settings, noise, settings.consistency, from_scratch=scratch)
     if method == "published" and via != "denoiser":

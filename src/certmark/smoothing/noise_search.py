@@ -11,6 +11,7 @@ import numpy as np
 
 from certmark.data.holdout import training_and_validation
 from certmark.data.loading import FOR_TRAINING
+from certmark.distillation.architecture import names_architecture
 from certmark.errors import InputError, reading
 from certmark.files import check_output, read_progress, write_atomically
 from certmark.models.classifier import Classifier
@@ -100,7 +101,10 @@ def tune_noise(settings: TuneNoiseSettings) -> TuneNoiseResult:
         validation.fingerprint,
         asked and asked.fingerprint,
     )
-    tag = digest(repr((inputs, route, mirror, draws, alpha, seed))).hex()
+    named = route
+    if settings.arch is not None and not names_architecture(settings.arch):
+        named = route | {"arch": as_classifier(settings.arch, device).identity}
+    tag = digest(repr((inputs, named, mirror, draws, alpha, seed))).hex()
     trials = _resume(path, Trials(job=tag, dimension=validation.dimension, probabilities={}), base)
     if path is not None and via == "substitute":
         route["ledger"] = path.with_name(path.name + ".ledger")

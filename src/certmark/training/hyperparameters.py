@@ -13,7 +13,7 @@ from certmark.training.loop import Schedule, checked_rate, steps_for
 
 # Chosen on validation images of Fashion-MNIST and CIFAR-10, with the small architectures.
 _BATCH_SIZE = 64
-_WEIGHT_DECAY = 0.01
+WEIGHT_DECAY = 0.01
 _FEWEST_STEPS = 1000
 _CONSISTENCY = 3.0
 _CONSISTENCY_RAMP = 0.3
@@ -40,6 +40,8 @@ class Hyperparameters:
     """A limit on the usual length."""
     fewest_steps: int = field(default=1, repr=False)
     """However few the epochs."""
+    temperature: float | None = field(default=None, repr=False)
+    """By which a teacher's logits and the student's are divided. None: the usual one."""
 
     @staticmethod
     def of(
@@ -64,13 +66,17 @@ class Hyperparameters:
             return 1
         return 2 if self.zeta is None else _PUBLISHED_DRAWS
 
+    @property
+    def softening(self) -> float:
+        return self.temperature or (3 if self.noise else 4)
+
     def schedule(self, images: int) -> Schedule:
         size = min(_BATCH_SIZE, 2 * _BATCH_SIZE // self.copies)
         steps = steps_for(self.epochs or self.usual_epochs, images, size)
         if self.epochs is None:
             most = steps if self.most_steps is None else self.most_steps // min(2, self.copies)
             steps = max(min(steps, most), _FEWEST_STEPS)
-        return Schedule(max(steps, self.fewest_steps), size, self.rate, _WEIGHT_DECAY)
+        return Schedule(max(steps, self.fewest_steps), size, self.rate, WEIGHT_DECAY)
 
     def inputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The augmented images, and `copies` noisy batches of them, joined."""
@@ -79,10 +85,14 @@ class Hyperparameters:
             return clean, clean
         return clean, self.noise.perturb(clean.repeat(self.copies, 1, 1, 1))
 
+    def at_resolution(self, images: torch.Tensor, progress: float) -> torch.Tensor:
+        """The `inputs`, as large as the network is to see them so far into its training."""
+        return images
+
     def loss(self, outputs: torch.Tensor, wanted: torch.Tensor, progress: float) -> torch.Tensor:
         """`wanted` holds labels or a teacher's logits. `progress` runs from 0 to 1."""
         losses: torch.Tensor
-        temperature = 1 if wanted.ndim == 1 else 3 if self.noise else 4
+        temperature = 1 if wanted.ndim == 1 else self.softening
         beliefs = (outputs / temperature).log_softmax(1).unflatten(0, (self.copies, -1))
         if wanted.ndim == 1:
             losses = -beliefs.mean(0).gather(1, wanted[:, None])[:, 0]

@@ -15,6 +15,7 @@ from certmark.models.architectures import build_for
 from certmark.models.card import Card
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
+from certmark.models.pretrained import with_side
 from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.spec import Spec
 from certmark.noise import Noise, sampler_for
@@ -30,6 +31,7 @@ _MOST_TO_JUDGE = 500  # their share is then known to about four points
 def new_classifier(
     architecture: str, images: Images, classes: int, secret: bytes, device: torch.device
 ) -> Classifier:
+    architecture = with_side(architecture, images.shape, device)
     network = build_for(architecture, images, classes, derive_seed(secret))
     spec = Spec(input_shape=images.shape, outputs="logits")
     card = Card(architecture=architecture, classes=classes, spec=spec)
@@ -59,7 +61,8 @@ def teach(
 
     def objective(forward: Forward, batch: Indices, progress: float) -> torch.Tensor:
         _, inputs = chosen.inputs(network.tensor(images.batch(batch)))
-        return chosen.loss(forward(inputs), targets[batch].to(network.device), progress)
+        outputs = forward(chosen.at_resolution(inputs, progress))
+        return chosen.loss(outputs, targets[batch].to(network.device), progress)
 
     rows = np.arange(len(images)) if rows is None else rows
     schedule = chosen.schedule(len(images))

@@ -17,6 +17,7 @@ from certmark.models.architectures import check_architecture
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.loading import as_classifier
+from certmark.models.pretrained import is_pretrained
 from certmark.models.spec import Spec
 from certmark.process_group import current_group
 from certmark.settings import job
@@ -48,8 +49,9 @@ class TrainResult:
 def train(settings: TrainSettings) -> TrainResult:
     """Train a new network of the architecture named, or a copy of the model given."""
     arch = settings.arch
+    scratch = isinstance(arch, str) and not is_pretrained(arch)
     chosen = Hyperparameters.of(
-        settings, settings.noise, settings.consistency, from_scratch=isinstance(arch, str)
+        settings, settings.noise, settings.consistency, from_scratch=scratch
     )
     if not isinstance(arch, str):
         model = as_classifier(arch, settings.device)
