@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from certmark.data.images import Images, Indices, to_batch
+from certmark.distillation.crops import Crops
 from certmark.distillation.job import FEWEST_QUERIES, Distillation, Spent
 from certmark.distillation.query_synthesis import QuerySynthesis
 from certmark.distillation.transfer_set import QueryImages, TransferSet, full_logits
@@ -15,6 +16,7 @@ from certmark.models.answers import Answers
 from certmark.models.client import Client
 from certmark.models.decoding import Decoder
 from certmark.models.ledger import WITNESSES, Ledger
+from certmark.models.pretrained import LARGE_SIDE
 from certmark.progress import progress
 from certmark.randomness import digest
 
@@ -48,10 +50,7 @@ def _collect(job: Distillation) -> tuple[bytes, QueryImages, Answers, Decoder, S
     with job.paying("rounds") as (ledger, secret):
         real = job.shuffled(secret)
         asked = QueryImages(real, job.shape, job.budget)
-        synthesis, count = (
-            QuerySynthesis(asked, secret, job.trainer.device),
-            _affordable(job, asked),
-        )
+        synthesis, count = synthesis_for(job, asked, secret), _affordable(job, asked)
         with progress("Querying", count) as advance:
             while done < count:
                 if done < asked.real_count:
@@ -72,6 +71,14 @@ def _collect(job: Distillation) -> tuple[bytes, QueryImages, Answers, Decoder, S
         box.confirm()
     assert answers is not None
     return secret, asked, answers, box.decoder, job.spent
+
+
+def synthesis_for(job: Distillation, asked: QueryImages, secret: bytes) -> QuerySynthesis | Crops:
+    """Small students learn too little from large photos to say which queries are worth asking."""
+    photos = job.shuffled(secret)
+    if photos and job.student.pretrained and min(job.shape[1:]) >= LARGE_SIDE:
+        return Crops(photos, job.shape, secret)
+    return QuerySynthesis(asked, secret, job.trainer.device)
 
 
 def _affordable(job: Distillation, asked: QueryImages) -> int:
@@ -100,7 +107,7 @@ def _next_round(
     job: Distillation,
     ledger: Ledger,
     asked: QueryImages,
-    synthesis: QuerySynthesis,
+    synthesis: QuerySynthesis | Crops,
     answers: Answers | None,
     count: int,
 ) -> int:

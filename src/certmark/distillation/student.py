@@ -32,8 +32,8 @@ _ANSWERS_FOR_TEMPERATURE = 2000
 # For a pretrained student. Rates are from short trials on CIFAR-10 and Imagenette: a few large
 # photos need less change to the weights than many small ones.
 _FINE_TUNING_RATES = {False: 0.02, True: 0.003}  # by whether the images are large
-_FINE_TUNING_EPOCHS = {False: 5, True: 20}  # by whether there is a GPU
-_OPERATIONS = {False: 1e14, True: 1e16}  # in forward passes; the first is half an hour of a core
+_CPU_EPOCHS = {False: 5, True: 3}  # the same
+_OPERATIONS = {False: 1e14, True: 1e16}  # of forward passes, by GPU; the first is half an hour's
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _fine_tuning(job: Distillation, chosen: Hyperparameters, student: Classifier
     changes = {
         "rate": job.settings.rate or _FINE_TUNING_RATES[large],
         "shifted": 1.0 if large else chosen.shifted,
-        "usual_epochs": _FINE_TUNING_EPOCHS[on_gpu],
+        "usual_epochs": _USUAL_EPOCHS if on_gpu else _CPU_EPOCHS[large],
         "most_steps": math.ceil(most),
     }
     shrinks = large and takes(student, smallest)
