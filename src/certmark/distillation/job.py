@@ -3,21 +3,23 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from certmark.data.holdout import divide
-from certmark.data.images import Images, Shape
-from certmark.data.loading import FOR_TRAINING
+from certmark.data.images import Images, Indices, Shape
+from certmark.data.loading import FOR_TRAINING, open_data
 from certmark.data.provenance import training_record
+from certmark.data.request import Request
 from certmark.distillation.architecture import Architecture, names_architecture
 from certmark.errors import InputError, require_at_least
 from certmark.files import check_output
 from certmark.models.client import Client
 from certmark.models.ledger import WITNESSES, Ledger
 from certmark.models.loading import as_classifier
+from certmark.models.pretrained import LARGE_SIDE
 from certmark.randomness import derive_seed, new_secret
 from certmark.settings.training import DistilSettings
 from certmark.training.train import trainer_for
@@ -27,6 +29,7 @@ FEWEST_QUERIES = 64
 _USUAL_QUERIES = 50_000  # beyond, docs/queries.png gains little
 _USUAL_PIXELS = 5000 * 3 * 224 * 224  # the ledger and the temporary folder each hold as many bytes
 _USUAL_PER_IMAGE = 50
+_ENLARGEMENT = 3  # the smallest crop then still has a pixel for each of the model's
 _FEWEST_IMAGES = 20  # one in twenty is held out
 
 
@@ -53,6 +56,8 @@ class Distillation:
     record: tuple[str, ...]
     """Of the user's images, by which `certify` can recognise them."""
     student: Architecture
+    originals: Images | None = None
+    """`real`, at a size from which sharp crops can be cut, if they are picture files."""
 
     @staticmethod
     def of(settings: DistilSettings) -> "Distillation":
@@ -63,7 +68,7 @@ class Distillation:
         trainer = trainer_for(settings, box.model.files)
         ledger = settings.ledger or (trainer.out and f"{trainer.out}.ledger")
         path = check_output(ledger, inputs=[trainer.out, *box.model.files]) if ledger else None
-        real, test, record = _open_images(box, settings)
+        real, test, record, files = _open_images(box, settings)
         if (shape := real.shape if real else box.model.spec.input_shape) is None:
             raise InputError(
                 "the model does not say its input shape; give --input-shape or --images"
@@ -76,7 +81,11 @@ class Distillation:
         student = Architecture.of(settings, shape, trainer.device)
         if student.given is not None and trainer.out is not None:
             check_output(trainer.out, inputs=student.given.files)
-        return Distillation(settings, box, trainer, path, real, shape, test, record, student)
+        job = Distillation(settings, box, trainer, path, real, shape, test, record, student)
+        crops = student.pretrained and real is not None and len(real) < job.budget
+        if crops and files is not None and min(shape[1:]) < LARGE_SIDE:
+            return replace(job, originals=_originals(box, settings, shape).subset(files).cached())
+        return job
 
     @property
     def budget(self) -> int:
@@ -104,16 +113,18 @@ class Distillation:
             self.box.follow(*plan, self.shape, self.real and self.real.fingerprint, secret)
             yield ledger, secret
 
-    def shuffled(self, secret: bytes) -> Images | None:
+    def shuffled(self, secret: bytes, *, originals: bool = False) -> Images | None:
+        images = (originals and self.originals) or self.real
         random = np.random.default_rng(derive_seed(secret, "order"))
-        return self.real and self.real.subset(random.permutation(len(self.real)))
+        return images and images.subset(random.permutation(len(images)))
 
 
 def _open_images(
     box: Client, settings: DistilSettings
-) -> tuple[Images | None, Images | None, tuple[str, ...]]:
-    """The images to ask about, labelled ones to measure on, and the record of the former."""
-    real = whole = test = None
+) -> tuple[Images | None, Images | None, tuple[str, ...], Indices | None]:
+    """The images to ask about, labelled ones to measure on, the record of the former, and their
+    places in `images` if those are picture files."""
+    real = whole = test = files = None
     model, images, split = box.model, settings.images, settings.split
     if settings.data is not None:
         division = divide(model.open_data(settings.data), split if images is None else None)
@@ -123,9 +134,11 @@ def _open_images(
         box.check_labels(division.held_out)
         test = division.held_out if division.held_out.labels is not None else None
     if images is not None:
-        real = whole = model.open_data(images, labels=False).load(split, FOR_TRAINING).cached()
+        opened = model.open_data(images, labels=False).load(split, FOR_TRAINING)
+        real = whole = opened.cached()
+        files = real.first_copies() if opened.files else None
     if real is None or whole is None:
-        return None, None, ()
+        return None, None, (), None
     real = real.distinct()  # or a held-out image could have a twin that is trained on
     if len(real) < _FEWEST_IMAGES:
         raise InputError(
@@ -135,4 +148,12 @@ def _open_images(
     if test and test.shape != real.shape:
         raise InputError(f"{test.name} and {real.name} differ in shape")
     # Read now, so that a damaged picture is found before anything is paid for.
-    return real, (test and test.cached().distinct(besides=real)) or None, training_record(whole)
+    test = (test and test.cached().distinct(besides=real)) or None
+    return real, test, training_record(whole), files
+
+
+def _originals(box: Client, settings: DistilSettings, shape: Shape) -> Images:
+    assert settings.images is not None
+    larger = shape[0], _ENLARGEMENT * shape[1], _ENLARGEMENT * shape[2]
+    request = Request(larger, resize=True, labels=False, framing=box.model.spec.framing)
+    return open_data(settings.images, request).load(settings.split, FOR_TRAINING)

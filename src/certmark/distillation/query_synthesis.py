@@ -1,7 +1,8 @@
 """Query synthesis by committee: choosing the next queries, at no cost in queries.
 
 Two small students learn from all the answers so far. Candidates are bred from earlier images or
-drawn afresh, and for each class the ones that the students disagree on most are asked about.
+drawn afresh, and for each class the ones that the students disagree on most are asked about. For a
+pretrained substitute, some candidates are crops of the user's photos, or some queries are steered.
 """
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch.nn import functional
 from certmark.data.images import Images, Indices, image_digest
 from certmark.data.procedural import pictures_in_blocks
 from certmark.data.variants import variants
+from certmark.distillation.crops import Crops
+from certmark.distillation.steering import SHARE, UNTIL, Steering
 from certmark.distillation.transfer_set import QueryImages, held_out
 from certmark.models.answers import Answers
 from certmark.models.architectures import build_for
@@ -36,7 +39,15 @@ _SPARE_SHARE = 0.15
 
 
 class QuerySynthesis:
-    def __init__(self, asked: QueryImages, secret: bytes, device: torch.device) -> None:
+    def __init__(
+        self,
+        asked: QueryImages,
+        secret: bytes,
+        device: torch.device,
+        crops: Crops | None = None,
+        steering: Steering | None = None,
+    ) -> None:
+        self._crops, self._steering = crops, steering
         self._asked, self._secret, self._device = asked, secret, device
         self._generator = torch.Generator()
         self._students: list[tuple[Learner, torch.optim.Optimizer]] = []
@@ -63,7 +74,7 @@ class QuerySynthesis:
         real = usable[usable < self._asked.real_count]
         wanted, groups = _CANDIDATES * count, []
         if known < _VARIANTS_PER_IMAGE * len(real):
-            groups.append(self._bred(real, traits, wanted))
+            groups.append(self._from_photos(real, traits, answers, wanted))
             wanted = max(2, round(_SPARE_SHARE * wanted))
         fresh = max(1, round(_FRESH_SHARE * wanted))
         order = _by_turns(self._sureness[usable], labels[usable])
@@ -79,8 +90,19 @@ class QuerySynthesis:
         if groups:  # beside the user's images, others are only for classes that those lack
             merit[: len(groups[0])] += 100
         ranked = candidates[_by_turns(merit, (first + second).argmax(1))]
+        if self._steering is not None and known < UNTIL:
+            some = torch.randint(len(parents), (1 + int(SHARE * count),), generator=self._generator)
+            targets = labels if logits is None else logits
+            steered = self._steering.propose(usable, targets, parents[some], self._generator)
+            ranked = torch.cat([steered, ranked])
         chosen = self._new_among(ranked, known)[:count]
         return chosen[torch.randperm(len(chosen), generator=self._generator)].numpy()
+
+    def _from_photos(self, real: Tensor, traits: Tensor, answers: Answers, count: int) -> Tensor:
+        if self._crops is None:
+            return self._bred(real, traits, count)
+        cut = torch.from_numpy(self._crops.propose(answers, count // _CANDIDATES))
+        return torch.cat([cut, self._bred(real, traits, count - len(cut))])
 
     def _new_among(self, candidates: Tensor, known: int) -> Tensor:
         """A repeat teaches nothing, and blank pictures breed true. Tiny images may all be old."""

@@ -9,6 +9,8 @@ from certmark.data.images import Images, Indices, to_batch
 from certmark.distillation.crops import Crops
 from certmark.distillation.job import FEWEST_QUERIES, Distillation, Spent
 from certmark.distillation.query_synthesis import QuerySynthesis
+from certmark.distillation.steering import Steering
+from certmark.distillation.student import new_student
 from certmark.distillation.transfer_set import QueryImages, TransferSet, full_logits
 from certmark.errors import BudgetSpent, InputError
 from certmark.models.accuracy import LIKELY_CAUSES, near_chance
@@ -74,11 +76,18 @@ def _collect(job: Distillation) -> tuple[bytes, QueryImages, Answers, Decoder, S
 
 
 def synthesis_for(job: Distillation, asked: QueryImages, secret: bytes) -> QuerySynthesis | Crops:
-    """Small students learn too little from large photos to say which queries are worth asking."""
-    photos = job.shuffled(secret)
-    if photos and job.student.pretrained and min(job.shape[1:]) >= LARGE_SIDE:
-        return Crops(photos, job.shape, secret)
-    return QuerySynthesis(asked, secret, job.trainer.device)
+    crops = steering = None
+    if job.student.pretrained and job.real is None:
+        steering = steering_for(job, asked, secret)
+    elif job.student.pretrained and (photos := job.shuffled(secret, originals=True)):
+        crops = Crops(photos, job.shape, secret)
+        if min(job.shape[1:]) >= LARGE_SIDE:  # small students learn too little from large photos
+            return crops
+    return QuerySynthesis(asked, secret, job.trainer.device, crops, steering)
+
+
+def steering_for(job: Distillation, asked: QueryImages, secret: bytes) -> Steering:
+    return Steering(asked, lambda images: job.student.given or new_student(job, images, 2, secret))
 
 
 def _affordable(job: Distillation, asked: QueryImages) -> int:

@@ -12,9 +12,10 @@ from certmark.data.loading import FOR_TRAINING, open_data
 from certmark.data.procedural import pictures_in_blocks
 from certmark.data.request import Request
 from certmark.devices import choose_device
-from certmark.distillation import denoising, published, zeroth_order
+from certmark.distillation import denoising, published, steering, zeroth_order
 from certmark.distillation.job import Distillation
 from certmark.distillation.query_synthesis import QuerySynthesis
+from certmark.distillation.querying import steering_for, synthesis_for
 from certmark.distillation.student import learn, new_student
 from certmark.distillation.transfer_set import QueryImages, TransferSet
 from certmark.errors import InputError
@@ -38,6 +39,7 @@ from certmark.training.train import labelled
 _SECRET = b"rehearsal"
 _MADE = 64  # procedural images, which stand for all those that a job would make
 _ROUND_PIXELS = 2**20
+_STEERED = 16
 
 
 def train(settings: TrainSettings, rehearsal: Rehearsal) -> None:
@@ -139,20 +141,31 @@ def _from_answers(
         judge = denoising.Judge(frozen, torch.from_numpy(answers.logits))
         chosen = denoising.for_denoising(job, chosen, transfer, student)
         denoising.train_denoiser(job, images, transfer.rows(), chosen, judge, None)
-    return student
+    return with_card(student, images, None, ())
 
 
 def _synthesis(job: Distillation, transfer: TransferSet, rehearsal: Rehearsal) -> None:
     """A round learns from the answers that are new, and then breeds and ranks candidates."""
     size = min(job.budget // 2, max(32, min(256, _ROUND_PIXELS // transfer.images.dimension)))
-    asked = QueryImages(transfer.images.subset(slice(2 * size)), job.shape, 2 * size)
+    sample, made = transfer.images.subset(slice(2 * size)), job.budget - transfer.real_count
+    asked, answers = QueryImages(sample, job.shape, 2 * size), transfer.answers[: 2 * size]
+    photos = replace(job, real=sample.subset(slice(size)), originals=None)
     synthesis = QuerySynthesis(asked, _SECRET, job.trainer.device)
+    chosen = synthesis_for(photos, asked, _SECRET) if job.real else synthesis
     with rehearsal.times(0):
-        synthesis.propose(transfer.answers[:size], 1)
-    with rehearsal.times(job.budget / size):
-        synthesis.propose(transfer.answers[: 2 * size], 1)
-    with rehearsal.times((job.budget - transfer.real_count) / size):
-        synthesis.propose(transfer.answers[: 2 * size], size)
+        chosen.propose(answers[:size], 1)
+    with rehearsal.times(job.budget / size * isinstance(chosen, QuerySynthesis)):
+        chosen.propose(answers, 1)
+    with rehearsal.times(made / size):
+        chosen.propose(answers, size)
+    if job.student.pretrained and job.real is None:
+        steer, rows = steering_for(job, asked, _SECRET).propose, torch.arange(2 * size)
+        labels, generator = torch.from_numpy(answers.labels), torch.Generator()
+        steer(rows[:2], labels, rows[:1], generator)
+        with rehearsal.times(min(made, steering.MOST_FITTED) / len(rows)):
+            steer(rows, labels, rows[:1], generator)
+        with rehearsal.times(steering.SHARE * min(made, steering.UNTIL) / _STEERED):
+            steer(rows, labels, rows[:_STEERED], generator)
 
 
 def _published(
