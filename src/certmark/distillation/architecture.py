@@ -12,6 +12,7 @@ from certmark.data.images import Images, Shape, shape_text
 from certmark.errors import CertmarkError, InputError, RunError
 from certmark.models.architectures import check_architecture
 from certmark.models.canaries import fixed_canaries
+from certmark.models.card import Card
 from certmark.models.classifier import Classifier
 from certmark.models.client import settled
 from certmark.models.conversion import to_onnx
@@ -51,6 +52,8 @@ class Architecture:
         if arch is None:
             arch = _usual(shape, settings.method)
         if not names_architecture(arch):
+            if settings.method == "published":
+                raise InputError("--method published takes only certmark's own architectures")
             return _of_model(arch, shape, device, settings)
         if pretrained := is_pretrained(name := with_side(str(arch), shape, device)):
             published_weights(name)
@@ -95,7 +98,9 @@ def _of_model(
     require_module(model, "--arch names the student, and training")
     pretrained, sample = _has_learnt(model, arch), Images.of(fixed_canaries(shape))
     blank = {"class_names": None, "framing": None}
-    model = Classifier(model.runtime, model.spec.model_copy(update=blank), files=model.files)
+    record = model.card.training_record if model.card else ()
+    card = Card(architecture=None, classes=None, spec=Spec(), training_record=record)
+    model = Classifier(model.runtime, model.spec.model_copy(update=blank), card, model.files)
     if (own := model.spec.input_shape) not in (None, shape):
         assert own is not None
         wanted = scaled(shape, min(usual_side(shape, device), max(own[1:])), own[0])

@@ -24,7 +24,7 @@ from certmark.randomness import derive_seed
 from certmark.training.hyperparameters import Hyperparameters
 from certmark.training.loop import Forward
 from certmark.training.supervised import require_better_than_chance
-from certmark.training.trainable import Learner
+from certmark.training.trainable import Learner, Trainable
 
 # Without pixel error, the denoiser would draw patterns that only the substitute understands.
 _PIXEL_WEIGHT = 15.0
@@ -38,6 +38,12 @@ class Judge:
 
     network: nn.Module
     targets: Tensor
+
+    @staticmethod
+    def of(student: Classifier, transfer: TransferSet) -> "Judge":
+        answers, network = transfer.answers, Trainable(student, transfer.images)
+        targets = torch.from_numpy(answers.labels if answers.logits is None else answers.logits)
+        return Judge(network.eval().requires_grad_(False), targets)
 
 
 def for_denoising(
@@ -98,9 +104,7 @@ def denoiser_through_substitute(job: Distillation, chosen: Hyperparameters) -> D
     job.trainer.group.require_same("images and options", (job.inputs[1:], chosen))
     transfer, spent = transfer_set(job)
     student = learn(job, transfer, replace(chosen, noise=None, shifted=1))
-    answers, images = transfer.answers, transfer.images
-    targets = torch.from_numpy(answers.labels if answers.logits is None else answers.logits)
-    judge = Judge(student.module.requires_grad_(False), targets)
+    images, judge = transfer.images, Judge.of(student, transfer)
     chosen = for_denoising(job, chosen, transfer, student)
     denoiser = train_denoiser(job, images, transfer.rows(), chosen, judge, transfer.fingerprint)
     names = images.class_names if len(images.class_names or ()) == transfer.classes else None

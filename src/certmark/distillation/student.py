@@ -97,14 +97,15 @@ def _fine_tuning(job: Distillation, chosen: Hyperparameters, student: Classifier
     smallest = channels, round(SHRINKS[0] * height), round(SHRINKS[0] * width)
     passes = 128 if on_gpu else 32 if large else 64
     most = _OPERATIONS[on_gpu] / (passes * max(1, operations(student, job.shape)))
-    changes = {
-        "rate": job.settings.rate or _FINE_TUNING_RATES[large],
-        "shifted": 1.0 if large else chosen.shifted,
-        "usual_epochs": _USUAL_EPOCHS if on_gpu else _CPU_EPOCHS[large],
-        "most_steps": math.ceil(most),
-    }
+    chosen = replace(
+        chosen,
+        rate=job.settings.rate or _FINE_TUNING_RATES[large],
+        shifted=1.0 if large else chosen.shifted,
+        usual_epochs=_USUAL_EPOCHS if on_gpu else _CPU_EPOCHS[large],
+        most_steps=math.ceil(most),
+    )
     shrinks = large and takes(student, smallest)
-    return FineTuning(**vars(chosen) | changes, passes_per_step=passes, shrinks=shrinks)
+    return FineTuning(**vars(chosen), passes_per_step=passes, shrinks=shrinks)
 
 
 def new_student(job: Distillation, images: Images, classes: int, secret: bytes) -> Classifier:

@@ -136,9 +136,7 @@ def _from_answers(
         _synthesis(job, transfer, rehearsal)
     rehearsal.passes(student, job.shape, 2 * len(transfer.unseen()) + len(job.test or ()))
     if denoiser:
-        assert answers.logits is not None
-        frozen = student.module.requires_grad_(False)
-        judge = denoising.Judge(frozen, torch.from_numpy(answers.logits))
+        judge = denoising.Judge.of(student, transfer)
         chosen = denoising.for_denoising(job, chosen, transfer, student)
         denoising.train_denoiser(job, images, transfer.rows(), chosen, judge, None)
     return with_card(student, images, None, ())

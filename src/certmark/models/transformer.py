@@ -19,9 +19,9 @@ class Block(nn.Module):
         parts = self.qkv(self.norm1(tokens)).unflatten(2, (3, _HEADS, -1))
         queries, keys, values = parts.permute(2, 0, 3, 1, 4)
         attention = (queries @ keys.mT * (WIDTH // _HEADS) ** -0.5).softmax(-1)
-        tokens = tokens + self.proj((attention @ values).transpose(1, 2).flatten(2))
-        change: Tensor = self.fc2(functional.gelu(self.fc1(self.norm2(tokens))))
-        return tokens + change
+        attended: Tensor = tokens + self.proj((attention @ values).transpose(1, 2).flatten(2))
+        change: Tensor = self.fc2(functional.gelu(self.fc1(self.norm2(attended))))
+        return attended + change
 
 
 class Transformer(nn.Module):
