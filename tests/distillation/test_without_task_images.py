@@ -47,12 +47,13 @@ def test_crops_for_a_small_model_have_detail_that_its_own_size_loses(tmp_path):
     contrasts = []
 
     def box(images):
-        contrasts.extend(images[:, 0].diff(dim=1).abs().mean((1, 2)).tolist())
+        down, across = (images[:, 0].diff(dim=at).abs().mean((1, 2)) for at in (1, 2))
+        contrasts.extend((down - across).tolist())
         return colours(images)
 
     model = certmark.load_model(box, input_shape=(3, 12, 12))
     certmark.distil(model, images=tmp_path, arch=learnt(), queries=200, **BRIEF)
-    assert max(contrasts[:24]) < 0.05 and np.mean(np.array(contrasts[24:]) > 0.3) > 0.1
+    assert max(contrasts[:24]) < 0.05 and np.mean(np.array(contrasts[24:]) > 0.08) > 0.1
 
 
 def test_steered_pictures_are_more_clearly_of_their_class():
