@@ -108,6 +108,8 @@ def test_a_few_pictures_stand_for_all_the_different_ones_that_a_mark_needs(owner
         Image.fromarray(image).save(folder / f"{at}.png")
     assert certmark.mark(owner.module, "photos", key="k", estimate=True).seconds > 0
     assert not (tmp_path / "k").exists()
+    for given in "images", "data":
+        assert certmark.distil(owner.module, **{given: "photos"}, estimate=True).queries > 30_000
 
 
 def test_hardening_ones_own_class_is_estimated(owner, data):

@@ -73,11 +73,7 @@ class Distillation:
             raise InputError(
                 "the model does not say its input shape; give --input-shape or --images"
             )
-        usual = max(FEWEST_QUERIES, min(_USUAL_QUERIES, _USUAL_PIXELS // math.prod(shape)))
-        if real:
-            checks = WITNESSES * (box.runtime.sha256 is None)
-            usual = max(len(real) + checks, min(usual, _USUAL_PER_IMAGE * len(real)))
-        box.meter.budget = settings.queries or usual
+        box.meter.budget = settings.queries or usual_queries(box, real, shape)
         student = Architecture.of(settings, shape, trainer.device)
         if student.given is not None and trainer.out is not None:
             check_output(trainer.out, inputs=student.given.files)
@@ -117,6 +113,14 @@ class Distillation:
         images = (originals and self.originals) or self.real
         random = np.random.default_rng(derive_seed(secret, "order"))
         return images and images.subset(random.permutation(len(images)))
+
+
+def usual_queries(box: Client, real: Images | None, shape: Shape) -> int:
+    usual = max(FEWEST_QUERIES, min(_USUAL_QUERIES, _USUAL_PIXELS // math.prod(shape)))
+    if real:
+        checks = WITNESSES * (box.runtime.sha256 is None)
+        usual = max(len(real) + checks, min(usual, _USUAL_PER_IMAGE * len(real)))
+    return usual
 
 
 def _open_images(

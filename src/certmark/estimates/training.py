@@ -13,7 +13,7 @@ from certmark.data.procedural import pictures_in_blocks
 from certmark.data.request import Request
 from certmark.devices import choose_device
 from certmark.distillation import denoising, published, steering, zeroth_order
-from certmark.distillation.job import Distillation
+from certmark.distillation.job import Distillation, usual_queries
 from certmark.distillation.query_synthesis import QuerySynthesis
 from certmark.distillation.querying import steering_for, synthesis_for
 from certmark.distillation.student import learn, new_student
@@ -118,6 +118,10 @@ def _from_answers(
         parts = {"train": division.train, "test": division.held_out}
         quick |= {"data": parts, "split": None}
     job = Distillation.of(replace(settings, **quick))
+    real = quick.get("images") or quick.get("data", {}).get("train")
+    if real and len(real) > real.pixels.shape[0]:  # a few stand for all, and were taken for twins
+        job = replace(job, real=real)
+        job.box.meter.budget = settings.queries or usual_queries(job.box, real, job.shape)
     named = job.real.class_names if job.real else None
     classes = model.classes or len(named or ()) or USUAL_CLASSES
     box = Client(StandIn(classes).like(model), job.budget)
