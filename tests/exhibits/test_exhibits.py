@@ -123,6 +123,28 @@ def test_each_way_of_asking_recomputes_to_the_same_result(model, options, shows)
     assert result.match and getattr(result, shows)
 
 
+@pytest.mark.parametrize(
+    ("answer", "used_scores"),
+    [
+        (lambda scores: scores.argmax(1), False),
+        (lambda scores: [f"item-{each}" for each in scores.argmax(1)], False),
+        (lambda scores: [{f"item-{e.argmax()}": e.softmax(0).max().item()} for e in scores], True),
+    ],
+    ids=["number", "name", "name and score"],
+)
+def test_scores_are_said_to_be_used_only_if_they_were_given(answer, used_scores):
+    result = recomputes(lambda images: answer(STOLEN(images)), stop_early=True)
+    assert result.match and result.used_scores == used_scores
+    assert (b"labels and scores" in parts()[bundle.REPORT]) == used_scores
+
+
+@pytest.mark.parametrize("queries_only", [False, True])
+def test_the_pages_command_names_the_suspect_if_its_weights_were_read(queries_only):
+    folder = SAMPLES / "version-2"
+    examine(folder / "public.onnx", folder / "public.key", queries_only=queries_only, queries=200)
+    assert (b">--suspect<" in parts()[bundle.REPORT]) != queries_only
+
+
 def test_no_evidence_is_confirmed_too(cli, owner):
     assert not recomputes(owner.module).match
     ran = cli(*CHECK, "--key", KEY)

@@ -55,3 +55,10 @@ def test_nothing_in_a_customers_copy_names_certmark(own_file, owner, data, tmp_p
     other = certmark.export(described, tmp_path / "described.onnx").out
     assert not any(b"certmark" in each.read_bytes().lower() for each in (bare, other))
     assert not onnx.load(bare).metadata_props and certmark.load_model(other).spec.mean == (0.01,)
+
+
+def test_a_model_that_int8_breaks_is_refused_with_a_way_on(owner, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("certmark.models.exporting.accuracy", lambda *_: 0.39)
+    with pytest.raises(certmark.RunError, match=r"only 39% .* keep 80%.* leave out --int8"):
+        certmark.export(owner.module, tmp_path / "q.onnx", int8=True, data=data)
+    assert not (tmp_path / "q.onnx").exists()

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import grey, half_space
+from PIL import Image
 from scipy.stats import binomtest
 
 import certmark
@@ -120,3 +121,30 @@ def test_copies_among_the_images_are_pointed_out(tmp_path):
     assert "only 5 would remain" in str(certmark.recheck(PLANE, run.out, DATA, draws=9).notes)
     distinct = DATA[0][2:7], LABELS[2:7]
     assert "copies" not in str(certmark.certify(PLANE, distinct, **SETTINGS).notes)
+
+
+def test_the_report_tells_files_apart_and_names_a_substitute(tmp_path):
+    for name, level in ("dark", 0), ("light", 255):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.new("L", (4, 4), level).save(tmp_path / "photos" / name / "11.png")
+    model = certmark.load_model(
+        half_space([1, 0, 0, 0], -0.5 / 255).forward, input_shape=(1, 2, 2), crop=0.875
+    )
+    run = certmark.certify(model, tmp_path / "photos", radii=[0.25], **SETTINGS)
+    run = replace(run, classifier=run.classifier.model_copy(update={"substitute_for": "0" * 64}))
+    report = certmark.report(run, out=tmp_path / "r.html")
+    text = report.out.read_text()
+    assert "dark/11.png" in text and "light/11.png" in text
+    assert "by a substitute" in report.verdicts[0] and "the substitute is right" in text
+    assert "framing the central 87.5% of a picture" in text and "keep_aspect" not in text
+
+
+@pytest.mark.parametrize("side", [1, 4])
+def test_only_an_enlarged_picture_is_called_so(side):
+    model = certmark.load_model(half_space([1, 0, 0, 0], -0.5 / 255).forward, input_shape=(1, 2, 2))
+    notes = str(certmark.certify(model, np.zeros((1, side, side), np.uint8), **SETTINGS).notes)
+    assert "were converted" in notes and ("enlarged" in notes) == (side == 1)
+
+
+def test_one_abstention_is_singular(result):
+    assert "10 images, 1 abstention, " in result._repr_html_()

@@ -240,9 +240,11 @@ def test_a_urls_credentials_reach_no_page(page):
         (
             {"recipient": "A", "recipients": ["A"], "slots": 9},
             "of the copy made for “A”",
-            "own copy",
+            "owner's watermark",
         ),
-        ({"recipients": ["A", "B"], "slots": 9}, "own copy and of the copies made for", "No evid"),
+        ({"recipients": ["A", "B"], "slots": 9}, "and that of the copies made for", "No evid"),
+        ({"recipient": None, "recipients": [], "slots": 3}, "cannot show whose copy", "own copy"),
+        ({"convention": {"pixel_scale": 255}}, "or the defaults: pixel scale 255", "as given"),
         ({"mapping": [1, 0, None], "mapping_by": "owner"}, "The owner chose how", "No evidence"),
         ({"match": False, "log10_p": -5.99}, "not proved innocent", "carries"),
         ({"match": False, "log10_p": None, "spread": None}, "no proved error rate", "p ≤"),

@@ -19,7 +19,10 @@ def mark(result: "MarkResult") -> Iterator[str]:
         scores = f"{score_text(result.score)}, and was {score_text(result.score_before)} unmarked"
         yield f"Wrote {result.out}. Its {result.score_name} is {scores}."
     else:
-        yield f"Wrote {result.out}: {result.coins} coins, p ≤ {p_value_text(result.log10_p)}."
+        source = f"its answers alone, on {result.coins:,} coins"
+        if [each.kind for each in result.evidence] == ["weights"]:
+            source = f"its weights alone, which have {result.coins:,} coins of their own"
+        yield f"Wrote {result.out}: p ≤ {p_value_text(result.log10_p)} from {source}."
     if len(result.evidence) > 1:
         yield from describe_evidence(result.evidence)
     if before is not None:
@@ -27,8 +30,8 @@ def mark(result: "MarkResult") -> Iterator[str]:
     if result.agreement is not None:
         yield f"It keeps {result.agreement:.2%} of its answers, on {result.images:,} images."
     if result.tuned_on:
-        yield f"Tuned on {result.tuned_on}; reported on {result.reported_on}."
+        yield f"Strength chosen on {result.tuned_on}; cost measured on {result.reported_on}."
     if result.recipient is not None:
-        yield f"This copy is for {result.recipient}, in slot {result.slot} of the key."
+        yield f"This copy is for {result.recipient}, the key's recipient number {result.slot}."
     verb = ("Updated" if result.recipient else "Reused") if result.reused_key else "Wrote"
     yield f"{verb} the key {result.key}. Keep it secret, and back it up."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from certmark.cli.commands import command
-from certmark.rendering.numbers import radius_text
+from certmark.rendering.numbers import counted, radius_text
 from certmark.settings.smoothing import (
     CertifySettings,
     PredictSettings,
@@ -33,7 +33,9 @@ def certify(result: "CertifyResult") -> Iterator[str]:
     if result.queries is not None:
         yield f"Sent {result.queries:,} queries."
     risk = f"is wrong with probability at most {result.alpha:g}" if result.alpha else "is exact"
-    yield f"Each row of {result.out} {risk}. Bound: {', '.join(result.bounds) or 'none used'}."
+    yield f"Each row of {result.out} {risk}."
+    if result.bounds:
+        yield f"The formula that turned votes into radii: {', '.join(result.bounds)}."
     which = f"SHA-256 {about.sha256}" if about.sha256 else about.name
     runtime = about.runtime + (f" ({about.instruction_set})" if about.instruction_set else "")
     yield f"Classifier: {about.noise}, {runtime}, {about.precision}, {which}."
@@ -65,12 +67,14 @@ def predict(result: "PredictResult") -> Iterator[str]:
         named = f" ({names[prediction]})" if prediction in names else ""
         yield f"{result.files[at] if result.files else result.indices[at]}: {answer}{named}"
     right = "" if result.accuracy is None else f", {result.accuracy:.1%} right"
-    yield f"{len(result.predictions):,} images, {result.abstained:,} abstentions{right}."
+    images = counted(len(result.predictions), "image")
+    yield f"{images}, {counted(result.abstained, 'abstention')}{right}."
 
 
 @command(RadiusSettings)
 def radius(result: "RadiusResult") -> Iterator[str]:
-    yield f"Certified L{result.norm} radius {radius_text(result.certified)}. Bound: {result.bound}."
+    yield f"Certified L{result.norm} radius {radius_text(result.certified)}."
+    yield f"The formula that proves it: {result.bound}."
     if result.searched is not None and result.direction is not None:
         moves = ", ".join(f"{count:,} by {share:.2g}" for count, share in result.direction)
         yield f"Searched, and not a certificate: about {result.searched:.3g}."

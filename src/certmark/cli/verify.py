@@ -54,9 +54,9 @@ def describe_verdict(result: "VerifyResult") -> Iterator[str]:
         yield "Its classes are not in the marked model's order; --json gives the mapping found."
     copy = f"the copy made for: {'; '.join(result.recipients)}"
     yield f"The suspect depends on the coins of {copy if result.recipients else 'this key'}."
-    matched = (each.kind for each in result.evidence if each.log10_p <= math.log10(result.alpha))
-    yield from (MEANINGS[each] for each in matched if each in MEANINGS)
     yield (
         "That does not show how, or who is at fault: a model trained on a copy's answers, or on "
         "data that a copy labelled or cleaned, can match too, and the owner had every copy."
     )
+    matched = (each.kind for each in result.evidence if each.log10_p <= math.log10(result.alpha))
+    yield from (MEANINGS[each] for each in matched if each in MEANINGS)

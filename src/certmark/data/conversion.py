@@ -127,6 +127,12 @@ class Conversion:
         same = uncut and self.given == self.shape and self.white == 255
         return not same or (self.earlier is not None and self.earlier.changes)
 
+    @property
+    def enlarges(self) -> bool:
+        left, top, right, bottom = self.framing.box(self.given[1:], *self.shape[1:])
+        grows = bottom - top < self.shape[1] or right - left < self.shape[2]
+        return grows or (self.earlier is not None and self.earlier.enlarges)
+
     def apply(self, pixels: NDArray[Any]) -> Batch:
         """C×H×W pixels, converted without rounding."""
         if not self.changes:

@@ -31,6 +31,13 @@ class Framing(BaseModel):
         usual = own or Framing(odd_margin="round")
         return usual.model_copy(update={"crop": float(share), "keep_aspect": True})
 
+    @property
+    def summary(self) -> str:
+        shape = "keeping its proportions" if self.keep_aspect else "stretched to fit"
+        margin = "down" if self.odd_margin == "floor" else "to the nearest pixel"
+        crop = f"the central {100 * self.crop:.4g}% of a picture"
+        return f"{crop}, {shape}, with {self.resampling} scaling and margins rounded {margin}"
+
     def box(
         self, size: tuple[int, ...], height: int, width: int
     ) -> tuple[float, float, float, float]:

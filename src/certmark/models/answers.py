@@ -50,6 +50,15 @@ class Answers:
     def width(self) -> int:
         return 0 if self.logits is None else self.logits.shape[1]
 
+    @property
+    def has_scores(self) -> bool:
+        """False for bare names too, which are read as a score of 1 for that class alone."""
+        if self.logits is None:
+            return False
+        named = self.logits[self.logits > math.log(_LEAST_PROBABILITY) + _SLACK]
+        answered = int(np.sum(self.labels != REFUSED))
+        return len(named) != answered or not np.isin(named, (0, 1)).all()
+
     def widened(self, width: int, absent: float) -> NDArray[np.float32]:
         """The logits, with columns for classes that were first named after these answers."""
         logits = np.empty((len(self.labels), 0), np.float32) if self.logits is None else self.logits

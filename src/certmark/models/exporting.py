@@ -105,6 +105,8 @@ def _to_int8(model: Classifier, sample: Batch) -> tuple[Classifier, float]:
     agreement = accuracy(*(Client(each).query(comparison).labels for each in (small, model)))
     if agreement < LEAST_AGREEMENT:
         raise RunError(
-            f"in int8 the model keeps only {agreement:.0%} of its answers; nothing was written"
+            f"in int8 the model keeps only {agreement:.0%} of its answers, and must keep "
+            f"{LEAST_AGREEMENT:.0%}, so nothing was written. Rounding to 8 bits is too coarse for "
+            "some networks, such as MobileNetV3; leave out --int8 to export it in float32"
         )
     return small, agreement

@@ -61,6 +61,8 @@ class Spec(Record):
     @property
     def summary(self) -> str:
         said = self.model_dump(exclude={"class_names", "input_shape"}, exclude_none=True)
+        if self.framing:
+            said["framing"] = self.framing.summary
         return "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in said.items())
 
     def updated(self, changes: dict[str, Any]) -> "Spec":

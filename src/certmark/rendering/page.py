@@ -107,7 +107,13 @@ class Section:
         ]
 
 
-def render(title: str, sections: Sequence[Section], cover: Facts | None = None) -> bytes:
+def render(
+    title: str,
+    sections: Sequence[Section],
+    cover: Facts | None = None,
+    *,
+    needs_suspect: bool = False,
+) -> bytes:
     """The page inside an exhibit has a `cover`, and says how to check it."""
     environment = Environment(
         loader=PackageLoader("certmark.rendering"),
@@ -122,6 +128,10 @@ def render(title: str, sections: Sequence[Section], cover: Facts | None = None) 
     environment.filters["when"] = time_text
     template = environment.get_template("report.html")
     page = template.render(
-        title=printable(title), sections=sections, cover=cover, made=Provenance.now()
+        title=printable(title),
+        sections=sections,
+        cover=cover,
+        needs_suspect=needs_suspect,
+        made=Provenance.now(),
     )
     return _REORDERING.sub("�", page).encode(errors="backslashreplace")

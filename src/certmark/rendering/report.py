@@ -106,7 +106,8 @@ def exhibit_page(saved: object, case: str, owner: str, examiner: str, signer: st
         section, found = verification_section([result]), result
     section.limits.append(EXAMINERS_WORD)
     facts = cover(case, owner, examiner, found.suspect if found else None, result.time, signer)
-    return render("Watermark examination", [section], facts)
+    read_weights = found is not None and any(each.kind == "weights" for each in found.evidence)
+    return render("Watermark examination", [section], facts, needs_suspect=read_weights)
 
 
 def _flatten(results: Sequence[object], name: str | None) -> Iterator[tuple[str | None, object]]:

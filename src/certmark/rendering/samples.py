@@ -85,7 +85,9 @@ def changed_by(levels: NDArray[np.uint8], radius: float, norm: float) -> NDArray
 
 
 def _spread_over_radii(rows: Sequence[Certificate]) -> list[Certificate]:
-    ranked = sorted((row for row in rows if row.is_right), key=lambda row: row.radius)
+    ranked = sorted(
+        (row for row in rows if row.is_right and row.radius), key=lambda row: row.radius
+    )
     places = np.linspace(0, len(ranked) - 1, min(_SAMPLES, len(ranked))).round()
     return [ranked[int(place)] for place in places]
 

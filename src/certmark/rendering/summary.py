@@ -62,7 +62,10 @@ def result_grid(result: CertifyResult) -> Grid:
 def findings(result: CertifyResult) -> Iterator[str]:
     if known := base_and_smoothed(result):
         yield f"Base accuracy {known['Base']}, and smoothed {known['Smoothed']}."
-    yield f"{result.images:,} images, {result.abstained:,} abstentions, {result.draws:,} draws."
+        model = "substitute" if result.classifier.substitute_for else "model"
+        yield f"Base is the {model} without noise, and smoothed is its vote under noise."
+    counts = {"image": result.images, "abstention": result.abstained, "draw": result.draws}
+    yield f"{', '.join(counted(number, noun) for noun, number in counts.items())}."
     yield "In brackets are 95% intervals, for other images from the same source."
     if len(result.per_class) > 1:
         weakest = weakest_first(result.per_class)[: len(result.weakest_classes)]

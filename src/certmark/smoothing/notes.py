@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from certmark.data.images import Images, Indices, shape_text
-from certmark.data.pictures import were_converted
+from certmark.data.pictures import conversions, were_converted
 from certmark.data.provenance import RUN_LENGTH, appears_in
 from certmark.models.accuracy import near_chance
 from certmark.smoothing.certificates import ABOUT_SEED
@@ -47,9 +47,12 @@ def _about_images(smoothed: Smoothed, data: Sample) -> Iterator[str]:
     ):
         yield "these look like training images: the model will do worse on new ones"
     if were_converted(data.images):
+        enlarged = any(each.enlarges for each in conversions(data.images))
         yield (
             f"the images were converted to {shape_text(seen.shape)} before the noise; each radius "
-            "holds in the pixels that you gave, and so is smaller for a picture that was enlarged"
+            "holds in the pixels that you gave"
+            + ", and so is smaller for a picture that was enlarged"
+            * enlarged
         )
 
 

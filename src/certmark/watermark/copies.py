@@ -228,11 +228,11 @@ class UntrainedCopy:
 
     def outlook(self, key: Key) -> str:
         by_queries = (
-            "queries will show only that it is yours, and not whose copy it is"
+            "Queries will show only that it is yours, and not whose copy it is"
             if self._from_owners_copy and shows_in_answers(key.arrays)
-            else "without training, it will not show at a URL, or in a model distilled from it"
+            else "Without training, it will not show at a URL, or in a model distilled from it"
         )
-        return f"the mark will show {IN_THE_FILE}; {by_queries}"
+        return f"the mark will show {IN_THE_FILE}. {by_queries}"
 
     def embed(self, key: Key) -> Classifier:
         carried = None if key.model_sha256 == self._sha256 else coins_carried(self._start, key)

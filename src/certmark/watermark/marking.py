@@ -102,7 +102,9 @@ def _with_patterns(
     shown, share, model = attempt(_RETAINED * plaids.small, steps)
     if plaids.small or shown >= _WELL_LEARNT:
         return model
-    log.info("After %d steps the patterns are too faint, so they are trained again", steps)
+    log.info(
+        "The patterns are faint after %d steps, so training restarts with twice as many", steps
+    )
     again, _, other = attempt(min(_RETAINED, 1 / max(share, 0.1) ** 2 - 1), 2 * steps)
     return other if again > shown else model
 

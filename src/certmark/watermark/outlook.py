@@ -11,20 +11,20 @@ def outlook(arrays: Arrays) -> str:
     broad = private and Parts.of(arrays).broad is not None
     shows = {
         IN_THE_FILE: has_weight_coins(arrays),
-        "in the answers of a copy that was tuned or given other classes, though a thief who turns "
-        "away or unlearns odd images can hide it there": patterns,
+        "in the answers of a copy that was tuned or given other classes. A thief can hide it there "
+        "by refusing odd images, or by training the copy to be unsure of them": patterns,
         "in the scores of a copy that keeps its last layer": learnt and not patterns,
-        "in the scores of a model that was trained on its scores, if you give verify other images "
-        "of the task as --images": learnt and not broad,
-        "to private probes, which a URL is sent only with --send-private, in a copy that was tuned "
-        "or pruned" + ", or a model that was trained on its labels" * broad: private,
+        "in the scores of a model that was trained on its scores. For that, give verify other "
+        "images of the task as --images": learnt and not broad,
+        "to private probes in a copy that was tuned or pruned"
+        + ", or in a model that was trained on its labels" * broad
+        + ". A URL is sent those only with --send-private": private,
     }
     fails = {
         "in the answers of a copy with a new last layer": not patterns,
         "in a model that was distilled from it": not (learnt or broad),
         "more than faintly in a model that was trained on its labels alone": learnt and not broad,
     }
-    will, will_not = ("; ".join(filter(each.get, each)) for each in (shows, fails))
-    return f"the mark will show {will}" + f". It is not expected to show {will_not}" * bool(
-        will_not
-    )
+    will = ". The mark will also show ".join(filter(shows.get, shows))
+    will_not = (f". It is not expected to show {each}" for each in filter(fails.get, fails))
+    return f"the mark will show {will}{''.join(will_not)}"

@@ -108,6 +108,10 @@ class Suspect:
         return sum(int((each.labels == REFUSED).sum()) for each in self._answers)
 
     @property
+    def gave_scores(self) -> bool:
+        return any(each.has_scores for each in self._answers)
+
+    @property
     def room(self) -> int | None:
         """The probes that the budget has room for, beside their decoys."""
         if self.queries is None or self.decoys is None:

@@ -283,7 +283,7 @@ def verdict(
         coins=found.coins,
         score=found.score,
         score_name=SCORE_NAMES.get(plan.kind, method.score_name),
-        used_scores=any(each.finding.used_scores for each in traces),
+        used_scores=suspect.gave_scores and any(each.finding.used_scores for each in traces),
         mapping=suspect.mapping or next(filter(None, (e.finding.mapping for e in traces)), None),
         mapping_by="procedure" if suspect.mapping is None else "owner",
         suspect_classes=tuple(suspect.names),

@@ -9,7 +9,7 @@ from certmark.rendering.charts import chart, draw_attacks
 from certmark.rendering.numbers import counted, p_value_text, score_text, share_text
 from certmark.rendering.page import Details, Display, Facts, Section, Table, Verdict
 from certmark.rendering.results import Attacks
-from certmark.rendering.sections import distinct, listed
+from certmark.rendering.sections import distinct, listed, scheme_text
 
 _METHOD = (
     "Each attack is a simulated theft: it changes or copies the marked model, as a thief who wants "
@@ -165,7 +165,7 @@ def _outline(result: Attacks) -> str:
 def _facts(result: Attacks) -> Facts:
     answers = {None: None, True: "labels and scores", False: "labels alone"}
     return {
-        "Scheme": result.scheme,
+        "Scheme": scheme_text(result.scheme),
         "Threshold, α": None if result.alpha is None else f"{result.alpha:g}",
         "Score": None
         if any(each.log10_p is not None for each in result.attacks)

@@ -59,9 +59,13 @@ def about_accuracy(run: Certification) -> str:
     if len(known) < 2:
         return ""
     return (
-        f" On unchanged images the model is right {known['Base']} of the time, and the smoothed "
-        f"classifier {known['Smoothed']}."
+        f" On unchanged images the {_model(run)} is right {known['Base']} of the time, and the "
+        f"smoothed classifier {known['Smoothed']}."
     )
+
+
+def _model(run: Certification) -> str:
+    return "substitute" if run.classifier.substitute_for else "model"
 
 
 def about_attack(run: Certification, radius: float) -> str:
@@ -103,7 +107,7 @@ def classes_table(
     heads = ["Class", "Images", *["Base"] * has_base, "Smoothed", certified]
     shown = weakest_first(parts)[:_MOST_CLASSES]
     caption = (
-        "Base accuracy is the model's own, without noise. "
+        f"Base accuracy is the {_model(run)}'s own, without noise. "
         * has_base
         + "Smoothed accuracy is that of the vote, and counts an abstention as wrong. The weakest "
         "classes come first"
@@ -147,7 +151,7 @@ def least_robust_table(name: str, run: Certification, classes: Sequence[str]) ->
         if flip := flips.get(row.index):
             flipped = "INSIDE: " * flip.inside + radius_text(flip.distance)
         return [
-            image_text(row),
+            image_text(row, run),
             answer_text(row, classes),
             share_text(row.probability),
             radius_text(row.radius),
@@ -161,6 +165,9 @@ def least_robust_table(name: str, run: Certification, classes: Sequence[str]) ->
         * bool(broken)
         + "These are the answers with the smallest certified radii, leaving out abstentions and "
         "any that are known to be wrong. The probability is the proved share of the vote."
+        + " A radius of 0 means that the vote gave an answer, but stopped before it proved any "
+        "radius."
+        * any(row.radius == 0 for row in ranked)
         + " “Flipped at” is the size of the smallest change found by the attack that alters the "
         "answer." * bool(run.attack)
     )
@@ -169,8 +176,12 @@ def least_robust_table(name: str, run: Certification, classes: Sequence[str]) ->
         yield Table(f"{name}: the least robust images", caption, heads, rows, range(2, len(heads)))
 
 
-def image_text(row: Certificate) -> str:
-    return PurePath(row.file).name if row.file else f"image {row.index}"
+def image_text(row: Certificate, run: Certification) -> str:
+    """With its folder if there are several, since class folders repeat the same names."""
+    if not row.file:
+        return f"image {row.index}"
+    folders = {PurePath(each.file).parent for each in run.rows if each.file}
+    return "/".join(PurePath(row.file).parts[-2 if len(folders) > 1 else -1 :])
 
 
 def answer_text(row: Certificate, classes: Sequence[str]) -> str:

@@ -28,7 +28,7 @@ from certmark.rendering.page import (
 from certmark.rendering.plots import norm_text
 from certmark.rendering.results import Certification
 from certmark.rendering.samples import Found, find_samples, pictures
-from certmark.rendering.sections import audit, distinct
+from certmark.rendering.sections import audit, distinct, hash_text
 from certmark.smoothing.accuracies import class_name, leading_radius
 
 _MOST_RADII = 8
@@ -38,6 +38,11 @@ _METHOD = (
     "which abstains if the vote is too close. A clear vote proves a certificate: no change to "
     "the image that is smaller than a stated size, the radius, can alter the answer. The certified "
     "accuracy is the share of the images whose answer is both right and certified at that radius."
+)
+_SUBSTITUTE = (
+    "A substitute is a new network that was trained to give the answers of the original model. "
+    "The original is called the black box, because it was only asked for answers. Every figure "
+    "here is the substitute's. "
 )
 _NORMS = {
     1: "adds up the changes to all pixels",
@@ -149,14 +154,15 @@ def _cell(run: Certification, curve: Curve, radius: float) -> str | tuple[str, s
 def _verdict(name: str, run: Certification, curve: Curve, radius: float) -> Verdict:
     (share, interval), norm = _at(run, curve, radius), norm_text(run.norm)
     right = "answered rightly and " * _is_labelled(run)
+    substitute = run.classifier.substitute_for is not None
     headline = (
         f"{name}: {share_text(share)} of {counted(run.images, 'image')} are {right}certified at "
-        f"{norm} radius {radius_text(radius)}."
+        f"{norm} radius {radius_text(radius)}{', by a substitute model' * substitute}."
     )
     risk = "is exact"
     if run.alpha:
         risk = f"has at most a {odds_text(math.log10(run.alpha))} chance of being wrong"
-    text = (
+    text = _SUBSTITUTE * substitute + (
         f"For other images from the same source, the 95% interval is {interval_text(interval)}. "
         f"Each certificate {risk}.{audit.about_accuracy(run)}"
     )
@@ -258,7 +264,7 @@ def _gallery(name: str, run: Certification, found: Found, classes: Sequence[str]
             title=audit.answer_text(row, classes),
             lines=[
                 f"{norm_text(run.norm)} radius {radius_text(row.radius)}",
-                audit.image_text(row),
+                audit.image_text(row, run),
             ],
         )
         for row in found.rows
@@ -281,7 +287,7 @@ def _facts(run: Certification) -> Facts:
         "Asked": f"from {min(times)} to {max(times)}" if times else None,
         "Assumed": endpoint.assumption if endpoint else None,
         "Noisy pixels were": endpoint.rounding if endpoint else None,
-        "Hash of the model": about.sha256,
+        "Hash of the model": hash_text(about.sha256),
         "Substitute for": about.substitute_for,
         "Denoiser": about.base.diffusion.summary if about.base and about.base.diffusion else None,
         "Behind the denoiser": (about.base.sha256 or "no hash") if about.base else None,
@@ -295,7 +301,7 @@ def _facts(run: Certification) -> Facts:
         "Noisy copies": f"{run.draws:,}",
         "Queries": None if run.queries is None else f"{run.queries:,}",
         "Accuracy without noise": None if clean is None else share_text(clean),
-        "Bound for the radius": ", ".join(
+        "Formula from votes to radius": ", ".join(
             sorted({r.bound for r in run.rows if r.prediction is not None})
         )
         or None,

@@ -9,7 +9,7 @@ from certmark.rendering.evidence import MEANINGS, SOURCES
 from certmark.rendering.numbers import odds_text, p_value_text, score_text
 from certmark.rendering.page import Cell, Details, Display, Section, Table, Verdict
 from certmark.rendering.results import Verification
-from certmark.rendering.sections import distinct, listed
+from certmark.rendering.sections import distinct, hash_text, listed, scheme_text
 
 METHOD = (
     "To make the watermark, its owner changed the model slightly in many places. At each place a "
@@ -96,7 +96,7 @@ def verdict_on(name: str, result: Verification) -> Verdict:
             f"Its agreement with the mark is too weak to rule out chance: p ≤ {p_value}, "
             f"where a match needs {result.alpha:g} ({needed}) or less.",
         )
-    headline = f"{name} carries the watermark{_whose(result)}."
+    headline = f"{name} carries {_whose(result)}."
     among = f" That allows for {result.slots:,} sets of coins having been tried."
     sources = " and ".join(SOURCES[each] for each in _matching(result))
     text = (
@@ -105,6 +105,11 @@ def verdict_on(name: str, result: Verification) -> Verdict:
         f"needs {needed} or less.{among * (result.slots > 1)} So the suspect depends on those "
         "coins, but the test does not show how that came about."
     )
+    if result.slots > 1 and not result.recipients and "weights" not in _matching(result):
+        text += (
+            " The match names no recipient, and rules none out. Copies that were made from the "
+            "owner's marked model all answer alike, so their answers cannot show whose copy it is."
+        )
     return Verdict("Match", "alert", headline, text)
 
 
@@ -114,13 +119,11 @@ def _matching(result: Verification) -> list[str]:
 
 
 def _whose(result: Verification) -> str:
-    copies = []
-    if result.recipient is None and result.slots > 1:
-        copies.append("an unnamed copy or the owner's own copy")
-    if result.recipients:
-        noun = "copy" if len(result.recipients) == 1 else "copies"
-        copies.append(f"the {noun} made for {listed(result.recipients)}")
-    return " and".join(f" of {each}" for each in copies)
+    if not result.recipients:
+        return "the owner's watermark" if result.slots > 1 else "the watermark"
+    noun = "copy" if len(result.recipients) == 1 else "copies"
+    mark = "the watermark" if result.recipient else "the owner's watermark, and that"
+    return f"{mark} of the {noun} made for {listed(result.recipients)}"
 
 
 def limits_of(results: Sequence[Verification], trust: str) -> Iterator[str]:
@@ -172,9 +175,9 @@ def facts_of(result: Verification) -> dict[str, str | None]:
     asked = [each.kind for each in result.evidence] != ["weights"]
     return {
         "Suspect": result.suspect,
-        "Hash of the model": result.suspect_sha256,
+        "Hash of the model": hash_text(result.suspect_sha256),
         "Watermark key's ID": result.key_id,
-        "Scheme": result.scheme,
+        "Scheme": scheme_text(result.scheme),
         "Sets of coins tested": f"{result.slots:,}: the owner's, and one for each copy allowed"
         if result.slots > 1
         else None,
@@ -198,7 +201,9 @@ def facts_of(result: Verification) -> dict[str, str | None]:
 
 
 def _convention(result: Verification) -> str | None:
-    how = "as given" if result.convention_by == "given" else "found without the coins"
+    how = "from the options, the model or the defaults"
+    if result.convention_by == "procedure":
+        how = "found without the coins"
     parts = [f"{name.replace('_', ' ')} {value}" for name, value in result.convention.items()]
     return f"{how}: {'; '.join(parts)}".replace(",)", ")") if parts else None
 
