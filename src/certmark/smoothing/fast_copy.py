@@ -37,7 +37,7 @@ def graphs_for(
     try:
         if model.runtime.precision != "float32" or not _gains(model, shape):
             return None, None
-        log.info("Making an int8 graph")
+        log.info("Training is done. Making and checking a faster int8 copy, which can take minutes")
         exported = to_onnx(model, shape)
         graph = quantised(exported, calibration_sample(trained_on, shape, sampler))
         small = int8_model(exported, graph)
@@ -49,18 +49,21 @@ def graphs_for(
     except CertmarkError as error:
         return None, f"it stays in float32, which is slower to certify, because {error}"
     kind = "held-out" if held_out else "training" if trained_on else "procedural"
+    measure = "Its accuracy"
+    if judged.labels is None:
+        measure = "The share of its answers that the noise leaves unchanged"
     found = (
-        f"on {count:,} noisy copies of {kind} images, int8 changes {changed:.1%} of its answers, "
-        f"and its {'agreement with its clean answers' if judged.labels is None else 'accuracy'} "
-        f"by {0 - 100 * cost:+.2f} points"
+        f"On {count:,} noisy copies of {kind} images, int8 and float32 disagree {changed:.1%} of "
+        f"the time. {measure} is {100 * abs(cost):.2f} points "
+        f"{'lower' if cost > 0 else 'higher'} in int8"
     )
     graphs = Graphs(source_of(model), exported.runtime.graph, None)
     if cost >= _MOST_COST or changed > _MOST_CHANGED:
-        return graphs, f"it stays in float32: {found}"
+        return graphs, f"it stays in float32. {found}"
     fast = replace(graphs, int8=graph)
     if INT8_ENTRY not in graphs_to_store(replace(model, card=card.keeping(fast))):
         return graphs, "it stays in float32: its file has no room for int8"
-    return fast, f"on a CPU it is certified in int8 unless you give --precision float32; {found}"
+    return fast, f"on a CPU it is certified in int8 unless you give --precision float32. {found}"
 
 
 def _gains(model: Classifier, shape: Shape) -> bool:
