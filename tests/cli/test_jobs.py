@@ -83,6 +83,7 @@ def test_a_two_class_model_with_one_output_goes_through_both_jobs(cli, user_mode
         ("Accuracy", "train --arch mlp --data {data} --out m.safetensors --epochs 2"),
         ("1×12×12", "inspect {model}"),
         ("Keep it secret", "mark {model} --data {data} --key k --out m.safetensors --seed 0"),
+        ("from its weights alone", "mark {model} --steps 0 --key k --out m.safetensors"),
         ("Match: p ≤", "verify {code} --weights {marked.out} --key {marked.key}"),
         ("queries; reused", "distil {model} --queries 100 --epochs 1 --out m.safetensors"),
         (

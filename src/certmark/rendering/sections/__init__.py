@@ -21,7 +21,7 @@ def hash_text(sha256: str | None) -> str | None:
     return sha256 and f"{sha256} ({about})"
 
 
-def scheme_text(scheme: str) -> str:
+def scheme_text(scheme: str | None) -> str | None:
     """The default's name is that of its paper, and tells a reader nothing."""
     about = ", which is certmark's name for its default watermark of secret coin tosses"
-    return scheme + about * (scheme == "unlearning")
+    return f"{scheme}{about}" if scheme == "unlearning" else scheme
