@@ -83,8 +83,10 @@ def test_a_theft_that_keeps_the_weights_is_laid_to_the_right_copy(theft):
 
 def test_a_copy_moves_its_weights_by_about_a_hundredth_and_keeps_its_zeros():
     pruned = [each * (abs(each) > 0.05) for each in ORIGINAL]
+    usual = np.mean([each.size for each in pruned])
     for before, after in zip(pruned, copy_for(0, pruned), strict=True):
-        assert 0.003 < np.linalg.norm(after - before) / np.linalg.norm(before) < 0.012
+        strength = min(1, before.size / usual) ** 0.5  # a small layer moves less
+        assert 0.003 < np.linalg.norm(after - before) / np.linalg.norm(before) / strength < 0.012
         assert np.array_equal(before == 0, after == 0)
 
 

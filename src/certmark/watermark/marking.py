@@ -12,7 +12,7 @@ from certmark.watermark.head_offsets import lay_out
 from certmark.watermark.in_weights import weight_arrays, with_coins
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.learnt import Learnt
-from certmark.watermark.memorising import can_memorise, memorise, scatter, usual_steps
+from certmark.watermark.memorising import Memorised, can_memorise, memorise, usual_steps
 from certmark.watermark.parts import Parts, description, has_probes
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.private_coins import choose_private, embed_private
@@ -30,7 +30,8 @@ from certmark.watermark.suspect import Suspect
 from certmark.watermark.tracing import trace_looks
 
 _RETAINED = 3.0  # the most weight on the images' own features; it was chosen on small networks
-_WELL_LEARNT = 0.5  # of the evidence that the coins could give
+# Of the evidence that the coins could give. With under the usual number, more of it is needed.
+_WELL_LEARNT, _WELL_LEARNT_OF_FEW = 0.5, 0.75
 
 
 def has_private_coins(job: Job) -> bool:
@@ -81,7 +82,7 @@ def embed_coins(job: Job, key: Key) -> Classifier:
     marked = _with_patterns(job, key, start, plaids, allowance, steps) if plaids else start
     if offsets is None:
         return marked
-    spared = leader(lambda: scatter(marked, plaids, key)) if plaids else None
+    spared = leader(lambda: Memorised.of(marked, plaids, key)) if plaids else None
     edit = leader(lambda: allowance.edit_for(marked, offsets, job.settings.tilt, spared))
     return offsets.layer.added(marked, edit)
 
@@ -100,7 +101,8 @@ def _with_patterns(
 
     steps = steps or usual_steps(plaids)
     shown, share, model = attempt(_RETAINED * plaids.small, steps)
-    if plaids.small or shown >= _WELL_LEARNT:
+    enough = _WELL_LEARNT if plaids.coins >= patterns.USUAL_COINS else _WELL_LEARNT_OF_FEW
+    if plaids.small or shown >= enough:
         return model
     log.info(
         "The patterns are faint after %d steps, so training restarts with twice as many", steps

@@ -6,6 +6,8 @@ task's images hardly feel the change, it costs little, and training on them hard
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -122,16 +124,33 @@ def memorise(
     return network.result()
 
 
-def scatter(model: Classifier, patterns: Patterns, key: Key) -> Table:
-    """Each pattern's features, less the mean of its target's. These lie far from any photo's, so a
-    small edit of the last layer can turn them into other answers."""
-    count = len(patterns.targets)
-    drawn = Images.of(patterns.draw(np.arange(count), np.zeros((count, 3))))
-    features = Features(Trainable(model, drawn), drawn).of(drawn)[0].cpu().numpy()
-    chosen = _targets(patterns, key)
-    for target in np.unique(chosen):
-        features[chosen == target] -= features[chosen == target].mean(0)
-    return features
+@dataclass(frozen=True)
+class Memorised:
+    """What a model makes of its patterns. Their features lie far from any photo's, so a small edit
+    of the last layer can turn them into other answers."""
+
+    features: Table
+    logits: Table
+    targets: Indices
+
+    @classmethod
+    def of(cls, model: Classifier, patterns: Patterns, key: Key) -> Self:
+        count = len(patterns.targets)
+        drawn = Images.of(patterns.draw(np.arange(count), np.zeros((count, 3))))
+        features, logits = Features(Trainable(model, drawn), drawn).of(drawn)
+        return cls(features.cpu().numpy(), logits.cpu().numpy(), _targets(patterns, key))
+
+    @property
+    def scatter(self) -> Table:
+        """Each pattern's features, less the mean of its target's."""
+        alike = self.targets[:, None] == self.targets
+        return np.asarray(self.features - alike @ self.features / alike.sum(1)[:, None], np.float32)
+
+    def lost(self, edit: Table) -> float:
+        """How much the edit lowers the share of patterns that get their target's usual label."""
+        before, after = (self.logits + each * self.features @ edit.T for each in (0, 1))
+        usual = ((self.targets[:, None] == self.targets) @ before).argmax(1)
+        return float(np.mean(before.argmax(1) == usual) - np.mean(after.argmax(1) == usual))
 
 
 def _targets(patterns: Patterns, key: Key) -> Indices:

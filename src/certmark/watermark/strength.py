@@ -11,6 +11,7 @@ from certmark.models.last_layer import Table
 from certmark.watermark.cost import Costs, largest, logits_of, part_way
 from certmark.watermark.key import Key
 from certmark.watermark.learnt import FIRST_COIN, Learnt
+from certmark.watermark.memorising import Memorised
 from certmark.watermark.parts import has_weight_coins, single_probes
 from certmark.watermark.scheme import USUAL_LOSS, Job
 from certmark.watermark.tracing import trace_weights
@@ -23,6 +24,7 @@ _LEAST_SHARE, _FOR_LEAST_SHARE = 0.75, 0.6
 _LARGEST_CHANGE = 0.2
 _RIDGE = 1.0  # with fewer images than components, little is undone
 _SPARING_RIDGE = 0.03  # of a feature's variance, for directions that few images miss by chance
+_PATTERNS_LOST = 0.03  # which leaves them about four fifths of their evidence
 _PRIVATE_LOST, _CLEAR_WEIGHTS, _HALVINGS = 0.01, -25, 4
 
 
@@ -63,16 +65,16 @@ class Allowance:
         return share
 
     def edit_for(
-        self, model: Classifier, offsets: Learnt, tilt: float, spared: Table | None
+        self, model: Classifier, offsets: Learnt, tilt: float, spared: Memorised | None
     ) -> Table:
         """Of the last layer. The offsets get what the other coins have left of the loss. The
-        edit does as little as it can along the rows of `spared`."""
+        edit does as little as it can to the `spared` patterns."""
         costs, heads = self._costs, self._key.heads(FIRST_COIN + offsets.coins)[FIRST_COIN:]
         features, edit = offsets.layer.features(self._images), offsets.change(heads)
         logits = costs.logits if model is self._start else logits_of(model, self._images)
         undoing = _undoing(features, offsets, logits - logits_of(self._unmarked, self._images))
-        if spared is not None and spared.shape[1] == features.shape[1]:
-            edit, undoing = np.split(_sparing(np.r_[edit, undoing], features, spared), 2)
+        if spared := spared if spared and spared.features.shape[1] == features.shape[1] else None:
+            edit, undoing = np.split(_sparing(np.r_[edit, undoing], features, spared.scatter), 2)
         change, unit = logits - costs.logits, features @ edit.T
         spent = max(_FOR_PATTERNS * self._loss, costs.expected(change))
         undone = features @ undoing.T
@@ -82,7 +84,9 @@ class Allowance:
         amplitude = largest(
             lambda each: costs.expected(change + each * unit) <= loss, self._most / costs.size(unit)
         )
-        return np.asarray(share * undoing + tilt * amplitude * edit, np.float32)
+        whole = np.asarray(share * undoing + tilt * amplitude * edit, np.float32)
+        # A narrow network has too few features for both, and then the patterns come first.
+        return whole * largest(lambda e: not spared or spared.lost(e * whole) <= _PATTERNS_LOST, 1)
 
 
 def _sparing(edit: Table, features: Table, spared: Table) -> Table:
