@@ -308,12 +308,14 @@ def test_an_exhibit_holds_of_an_image_only_its_answer_and_one_keyed_number():
     )
 
 
-@pytest.mark.parametrize("turn", [0, None])
-def test_logged_probes_tell_the_checksums_of_other_images_only_if_they_share_their_signs(turn):
+@pytest.mark.parametrize("shared", [False, True])
+def test_logged_probes_tell_the_checksums_of_other_images_only_if_they_share_their_signs(shared):
     images = np.random.default_rng(0).integers(0, 256, (300, 1, 8, 8), "u1")
-    rows, sums = images.reshape(300, -1).astype(float), checksums(b"secret", images, turn)
+    rows, sums = images.reshape(300, -1).astype(float), checksums(b"secret", images, 0)
+    if shared:  # each image as the first of the same turn
+        sums = np.concatenate([checksums(b"secret", each[None], 0) for each in images])
     signs = np.linalg.lstsq(rows[:200], sums[:200])[0]
-    assert ((abs(rows[200:] @ signs - sums[200:]) < 3).mean() > 0.1) == (turn is None)
+    assert ((abs(rows[200:] @ signs - sums[200:]) < 3).mean() > 0.1) == shared
     assert abs(checksums(b"secret", images, 1) - sums).mean() > 20
 
 
