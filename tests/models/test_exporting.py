@@ -8,6 +8,7 @@ import torch
 from helpers import floats, task
 
 import certmark
+from certmark.models.conversion import to_onnx
 
 
 class Asserting(torch.nn.Module):
@@ -29,6 +30,29 @@ def test_the_export_is_one_plain_file_without_source_paths(owner, data, tmp_path
     (scores,) = onnxruntime.InferenceSession(result.out).run(None, {"images": images.numpy()})
     assert np.allclose(scores, owner.module(images).detach(), atol=1e-4)
     assert list(tmp_path.iterdir()) == [result.out] and b".py" not in result.out.read_bytes()
+
+
+class Chaotic(torch.nn.Module):
+    """Steady on pictures, but swayed by rounding on strong noise."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, images):
+        excess = (images - 1.5).relu().sum((1, 2, 3))[:, None]
+        return self.module(images) + 5 * (1e6 * excess * torch.arange(4)).sin()
+
+
+def test_a_model_that_rounding_sways_on_noise_exports_but_votes_as_itself(owner, data, tmp_path):
+    model, shape = certmark.load_model(Chaotic(owner.module)), (1, 12, 12)
+    result = certmark.export(model, tmp_path / "m.onnx", data=data)
+    assert "certify the file itself" in result.notes[0]
+    run = certmark.certify(model, data, noise="gaussian:0.5", draws=50, limit=2, seed=0)
+    assert run.classifier.runtime.startswith("PyTorch")
+    other = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(144, 4))
+    with pytest.raises(certmark.RunError, match="answers differently"):
+        to_onnx(model, shape, to_onnx(certmark.load_model(other), shape).runtime.graph)
 
 
 def test_int8_keeps_the_noise_and_is_certified_as_itself(data, tmp_path):

@@ -12,9 +12,10 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
-from certmark.data.images import Shape
+from certmark.data.images import Batch, Indices, Shape
 from certmark.errors import CertmarkError, RunError, one_line
 from certmark.files import cache_folder, write_atomically
 from certmark.lazy import torch
@@ -24,6 +25,8 @@ from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
 from certmark.randomness import digest
+
+_NUDGE, _FEWEST_STEADY = 1e-4, 6
 
 
 def source_of(model: Classifier) -> str | None:
@@ -46,10 +49,13 @@ def own_graphs(model: Classifier) -> Graphs:
     return Graphs(None, None, None)
 
 
-def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> Classifier:
+def to_onnx(
+    model: Classifier, shape: Shape, candidate: bytes | None = None, *, strict: bool = False
+) -> Classifier:
     """`model`, run as a graph of the module alone. Raises RunError if it does not export.
 
-    A `candidate` graph is taken in place of a new one, if it answers as the module does.
+    A `candidate` graph is taken in place of a new one, if it answers as the module does. A `strict`
+    one must do so even where rounding sways the module, since its votes will count as the module's.
     """
     from certmark.models.fingerprints import foreign_code
 
@@ -65,8 +71,9 @@ def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> 
     try:
         graph = candidate or _exported(model, example_input(model, shape))
         exported = replace(model, runtime=OnnxRuntime(graph))
-        parts = slice(None), slice(1)
-        same = all(expected.met_by(Client(exported).fresh(images[at]), at) for at in parts)
+        same = _agree(exported, expected, images, np.arange(len(images))) or (
+            not strict and _agree(exported, expected, images, _steady(client, expected, images))
+        )
     except Exception as error:
         raise RunError(f"the module does not export to ONNX: {one_line(error, 120)}") from error
     if not same:
@@ -75,6 +82,20 @@ def to_onnx(model: Classifier, shape: Shape, candidate: bytes | None = None) -> 
         with suppress(CertmarkError):  # a cache that cannot be written only costs time
             write_atomically(remembered, save_graph(graph).stem.encode(), private=True)
     return exported
+
+
+def _agree(exported: Classifier, expected: Expectation, images: Batch, rows: Indices) -> bool:
+    return len(rows) >= _FEWEST_STEADY and all(
+        expected.met_by(Client(exported).fresh(images[at]), at) for at in (rows, rows[:1])
+    )
+
+
+def _steady(client: Client, expected: Expectation, images: Batch) -> Indices:
+    """Those whose answers outlast a tiny change. On noise, an EfficientNet's logits can grow a
+    thousandfold, and its rounding errors far more."""
+    nudged = client.fresh(images * (1 - _NUDGE))
+    rows = np.arange(len(images))
+    return rows[[expected.met_by(nudged[at], at) for at in rows[:, None]]]
 
 
 def cached_graph(sha256: str) -> Path:

@@ -59,7 +59,14 @@ def export(settings: ExportSettings) -> ExportResult:
         raise InputError("the model does not say its input shape; give --input-shape or --data")
     model, agreement, notes = settled(model, fixed_canaries(shape)), None, []
     if model.runtime.graph is None:
-        model = to_onnx(model, shape)
+        module, model = model, to_onnx(model, shape)
+        try:
+            to_onnx(module, shape, model.runtime.graph, strict=True)
+        except RunError:
+            notes.append(
+                "on noisy images, rounding alone changes this model's scores, so the module's "
+                "certificates do not hold for the file; certify the file itself"
+            )
     if int8 and images:
         model, agreement = _to_int8(model, _noisy_sample(images, sampler))
         notes.append(

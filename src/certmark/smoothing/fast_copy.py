@@ -38,7 +38,7 @@ def graphs_for(
         if model.runtime.precision != "float32" or not _gains(model, shape):
             return None, None
         log.info("Training is done. Making and checking a faster int8 copy, which can take minutes")
-        exported = to_onnx(model, shape)
+        exported = to_onnx(model, shape, strict=True)
         graph = quantised(exported, calibration_sample(trained_on, shape, sampler))
         small = int8_model(exported, graph)
         if (choice := usual_choice(small, shape, "int8")).runtime != "OpenVINO":

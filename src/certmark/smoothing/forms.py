@@ -98,7 +98,7 @@ class Form:
         wants_int8 = self.precision == "int8" != model.runtime.precision
         was_int8 = self.earlier is not None and self.earlier.precision == "int8"
         if model.runtime.graph is None and not (wants_int8 and was_int8 and self.graph):
-            model = to_onnx(model, shape, None if was_int8 else self.graph)
+            model = to_onnx(model, shape, None if was_int8 else self.graph, strict=True)
         if not wants_int8:
             return model
         # None of the job's images, so that every job gets the same classifier.
