@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import certmark
 from certmark import InputError
-from certmark.data.images import to_batch, to_levels
+from certmark.data.images import Images, to_batch, to_levels
 from certmark.data.procedural import pictures
 from certmark.models.client import settled
 from certmark.models.conversion import to_onnx
@@ -27,6 +27,8 @@ from certmark.watermark.cost import logits_of
 from certmark.watermark.evidence import log10_p
 from certmark.watermark.key import toss
 from certmark.watermark.key_file import open_key
+from certmark.watermark.memorising import tamed
+from certmark.watermark.patterns import Patterns
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
 from certmark.watermark.suspect import Suspect
@@ -317,6 +319,25 @@ def test_a_crafted_key_is_refused(name, value, tilted, original):
     key = open_key(tilted.key)
     with pytest.raises(InputError, match="cannot be used"):
         certmark.verify(original, replace(key, arrays={**key.arrays, name: value}), queries=1200)
+
+
+class Overreacting(nn.Module):
+    def forward(self, images):
+        detail = images.diff(dim=2).abs().mean((1, 2, 3))
+        return images.mean((2, 3)) * (1 + 1e4 * (detail - 0.08).relu())[:, None]
+
+
+def test_only_the_patterns_that_a_model_overreacts_to_are_faded():
+    images, rows = Images.of(DATA["val"][0]), np.arange(96)
+    module = nn.Sequential(Overreacting(), nn.Linear(3, CLASSES))
+    plaids = Patterns.choose(SHAPE, CLASSES, 64, 0, b"chance")
+    faded = tamed(plaids, settled(certmark.load_model(module), images.batch(slice(8))), images)
+    before, after = (
+        module[0](torch.from_numpy(each.draw(rows, np.zeros((96, 3))))).norm(dim=1)
+        for each in (plaids, faded)
+    )
+    assert before.max() > 100 and after.max() < 3
+    assert 20 < np.sum((faded.colours == plaids.colours).all((1, 2))) < 96
 
 
 def test_one_coin_is_never_counted_for_many_weights():

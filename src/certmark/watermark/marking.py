@@ -12,7 +12,7 @@ from certmark.watermark.head_offsets import lay_out
 from certmark.watermark.in_weights import weight_arrays, with_coins
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.learnt import Learnt
-from certmark.watermark.memorising import Memorised, can_memorise, memorise, usual_steps
+from certmark.watermark.memorising import Memorised, can_memorise, memorise, tamed, usual_steps
 from certmark.watermark.parts import Parts, description, has_probes
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.private_coins import choose_private, embed_private
@@ -57,7 +57,7 @@ def choose_coins(job: Job) -> Arrays:
         arrays |= private.arrays()
     if has_weights(model) and can_memorise(model, images):
         counts = model.classes or 2, *pattern_counts(job)
-        arrays |= Patterns.choose(images.shape, *counts, job.chance).arrays()
+        arrays |= tamed(Patterns.choose(images.shape, *counts, job.chance), model, images).arrays()
     # Private coins leave no room for an edit of the last layer, but broad ones are offsets too.
     if (not private or private.broad) and (offsets := lay_out(job)):
         arrays |= offsets.arrays()

@@ -41,6 +41,8 @@ _IMAGES_WEIGHT = 8  # in the curvature, where the patterns count once
 _REACH = 1.4  # of the way from the images' mean features to a class's
 _ELSEWHERE = 0.3  # the weight on the features' errors in directions where no target lies
 _COARSE, _SMALLEST_COARSE, _MOST_SPREAD = 0.2, 16, 4
+# Chosen on an EfficientNet. The harsh contrast leaves room for training to make a pattern wilder.
+_WILD, _HARSH, _FADING, _FADINGS = 3, 1.3, 0.65, 5
 
 _Ground = tuple[dict[str, Tensor], Tensor]
 """Normalisation statistics, and the patterns' usual features under them."""
@@ -56,6 +58,28 @@ def _editable(features: Features) -> list[nn.Parameter]:
 def can_memorise(model: Classifier, images: Images) -> bool:
     large_enough = min(images.shape[1:]) >= _SMALLEST_SIDE
     return large_enough and bool(_editable(Features(Trainable(model, images), images)))
+
+
+def tamed(patterns: Patterns, model: Classifier, images: Images) -> Patterns:
+    """With less contrast in those that the unmarked model overreacts to. Its features can be a
+    thousand times too large on them, and then their gradients drown all the others."""
+    some = limited(images, 2 * BATCH_SIZE)[0]
+    features = Features(Trainable(model, some), some)
+    natural, rows = features.of(some)[0], np.arange(len(patterns.targets))
+    limit = _WILD * natural.norm(dim=1).max()
+
+    def wild(rows: Indices) -> Indices:
+        zooms = np.resize([[-1.0, 0, 0], [1, 0, 0]], (2 * len(rows), 3))
+        harsh = patterns.draw(rows.repeat(2), zooms, np.full(len(zooms), _HARSH))
+        sizes = features.of(Images.of(harsh))[0].norm(dim=1).view(-1, 2).amax(1)
+        return rows[(sizes > limit).cpu().numpy()]
+
+    for _ in range(0 if patterns.small else _FADINGS):
+        blocks = np.array_split(rows, -(-len(rows) // BATCH_SIZE))
+        if not len(rows := np.concatenate(list(map(wild, blocks)))):
+            break
+        patterns = patterns.faded(rows, _FADING)
+    return patterns
 
 
 def usual_steps(patterns: Patterns) -> int:

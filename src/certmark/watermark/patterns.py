@@ -6,7 +6,7 @@ one target get like answers. Pilots, whose targets depend on no coin, show which
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -129,6 +129,11 @@ class Patterns:
     def chosen(self, heads: NDArray[np.bool_]) -> Indices:
         """Every pattern's target."""
         return np.where(np.pad(heads, (self.pilots, 0)), self.targets[:, 1], self.targets[:, 0])
+
+    def faded(self, rows: Indices, contrast: float) -> Self:
+        colours = self.colours.copy()
+        colours[rows] *= contrast
+        return replace(self, colours=colours)
 
     def draw(self, rows: Indices, jitter: Reals, contrasts: Reals | None = None) -> Batch:
         """`jitter` has a zoom and two shifts for each, from −1 to 1. A mirror image of a pattern is
