@@ -26,6 +26,7 @@ from certmark.models.client import settled
 from certmark.models.rescale import Rescale
 from certmark.settings.training import DistilSettings
 from certmark.training import trainer
+from certmark.training.fine_tuning import SHRINKS, shrunk
 
 IMAGES = task(300)[0]
 PHOTOS = np.random.default_rng(0).integers(256, size=(40, 4, 4, 3), dtype=np.uint8)
@@ -98,6 +99,24 @@ def test_a_student_that_cannot_serve_is_refused_before_any_query(owner, arch, ca
     assert box.sent == 0
 
 
+def test_a_last_layer_that_cannot_be_replaced_is_refused_after_one_round(owner):
+    box, student = Counting(owner.module), nn.Sequential(nn.Conv2d(1, 7, 12), nn.Flatten())
+    with pytest.raises(InputError, match="7 classes and the black box has 4"):
+        certmark.distil(box, images=IMAGES, arch=student, queries=5000)
+    assert box.sent <= len(IMAGES)
+
+
+def test_a_new_student_from_code_is_the_same_in_every_run(owner):
+    settings = DistilSettings(model=owner.module, images=IMAGES, arch=owner.code)
+    assert Distillation.of(settings).arch == Distillation.of(settings).arch
+
+
+@pytest.mark.parametrize("side", [100, 128, 160, 224, 256, 299, 384])
+def test_shrunk_images_fill_the_transformers_patches(side):
+    rescale, images = Rescale((3, side, side), (3, 112, 112)), torch.zeros(1, 3, side, side)
+    assert [rescale(shrunk(images, each)).shape[2] for each in SHRINKS] == [64, 96, 112]
+
+
 def backbone(channels=1, classes=7):
     layers = nn.Conv2d(channels, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(3)
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, classes))
@@ -148,8 +167,10 @@ def test_a_student_keeps_a_last_layer_that_knows_the_classes_and_else_gets_one(o
     many = nn.Sequential(nn.Flatten(), nn.Linear(144, 100))
     many[1].bias.data = -many[1].weight.data.sum(1) / 2
     theirs = replace(images, labels=certmark.load_model(many).query(images.batch()).labels)
-    kept = warm_started(settled_model(many, images), theirs, rows, None, 1)
-    assert kept.module[1].weight.equal(many[1].weight)
+    unsure = replace(theirs, labels=np.where(rows % 2, theirs.labels, rows // 2))
+    for answered, listed in (theirs, rows), (unsure, rows.repeat(8)):
+        kept = warm_started(settled_model(many, images), answered, listed, None, 1)
+        assert kept.module[1].weight.equal(many[1].weight)
     renumbered = replace(images, labels=(labels + 1) % 4)
     fitted = warm_started(settled_model(owner.module, images), renumbered, rows, None, 1)
     assert np.mean(fitted.query(images.batch()).labels == renumbered.labels) > 0.95

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from certmark.data.images import Images, Shape, shape_text
+from certmark.devices import seeded
 from certmark.errors import CertmarkError, InputError, RunError
 from certmark.models.architectures import check_architecture
 from certmark.models.canaries import fixed_canaries
@@ -94,7 +95,8 @@ class Resized(nn.Module):
 def _of_model(
     arch: ModelLike, shape: Shape, device: torch.device, settings: DistilSettings
 ) -> Architecture:
-    model = as_classifier(arch, settings.device)
+    with seeded(settings.seed or 0):  # so that a resumed run and every rank start alike
+        model = as_classifier(arch, settings.device)
     require_module(model, "--arch names the student, and training")
     pretrained, sample = _has_learnt(model, arch), Images.of(fixed_canaries(shape))
     blank = {"class_names": None, "framing": None}
@@ -117,7 +119,16 @@ def _of_model(
         try:
             to_onnx(model, shape)
         except RunError as error:
-            log.warning("The file will run only as the --weights of --arch, because %s", error)
+            if isinstance(model.module, Resized):
+                raise InputError(
+                    f"nothing could load the substitute, because {error}; give an --arch that "
+                    f"takes {shape_text(shape)} images as they are"
+                ) from error
+            log.warning(
+                "The file will run only as the --weights of --arch, with as many outputs as the "
+                "black box has, because %s",
+                error,
+            )
     return Architecture(model.identity or "unknown", pretrained, model)
 
 

@@ -15,6 +15,7 @@ from certmark.distillation.transfer_set import QueryImages, TransferSet, full_lo
 from certmark.errors import BudgetSpent, InputError
 from certmark.models.accuracy import LIKELY_CAUSES, near_chance
 from certmark.models.answers import Answers
+from certmark.models.canaries import fixed_canaries
 from certmark.models.client import Client
 from certmark.models.decoding import Decoder
 from certmark.models.ledger import WITNESSES, Ledger
@@ -53,6 +54,7 @@ def _collect(job: Distillation) -> tuple[bytes, QueryImages, Answers, Decoder, S
         real = job.shuffled(secret)
         asked = QueryImages(real, job.shape, job.budget)
         synthesis, count = synthesis_for(job, asked, secret), _affordable(job, asked)
+        _check_student(job)
         with progress("Querying", count) as advance:
             while done < count:
                 if done < asked.real_count:
@@ -68,6 +70,8 @@ def _collect(job: Distillation) -> tuple[bytes, QueryImages, Answers, Decoder, S
                     count = min(count, job.budget - ledger.wasted - box.meter.reserve)
                 if end >= count or end > _LATE_CHECK or (real and end == _EARLY_CHECK):
                     _check_answers(box, answers.labels, real)
+                if done == 0:
+                    _check_student(job)
                 done = end
         box.meter.reserve = 0
         box.confirm()
@@ -148,6 +152,12 @@ def _ask(
         if real and start == 0:
             box.check_labels(real)
         yield replace(answers, logits=full_logits(answers, box.model))
+
+
+def _check_student(job: Distillation) -> None:
+    """As soon as the black box's classes are known, the user's student must take as many."""
+    if job.student.given and job.box.model.classes and not job.box.decoder.learnt:
+        new_student(job, Images.of(fixed_canaries(job.shape)), job.box.model.classes, b"")
 
 
 def _check_answers(box: Client, labels: Indices, real: Images | None) -> None:

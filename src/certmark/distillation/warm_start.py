@@ -50,7 +50,9 @@ def warm_started(
     is first fitted alone (Kumar et al., 2022). The same `rows` always give the same start."""
     network = Trainable(student, images)
     count = min(max(_FEWEST_PROBED, _PROBED_PER_CLASS * (student.classes or 0)), _MOST_PROBED)
-    some = images.subset(np.random.default_rng(0).permutation(rows)[:count])
+    # Each image once, or a new layer would be judged on what it was fitted to.
+    shuffled = dict.fromkeys(np.random.default_rng(0).permutation(rows).tolist())
+    some = images.subset(np.array([*shuffled][:count]))
 
     def noisy(clean: Tensor) -> Tensor:
         if noise is None:
@@ -77,8 +79,9 @@ def _fit_filters(network: Trainable, clean: Tensor, noisy: Tensor) -> None:
     for rescale in (each for each in network.modules() if isinstance(each, Rescale)):
         inputs: list[Tensor] = []
         with rescale.register_forward_pre_hook(lambda _, given, to=inputs: to.append(given[0])):
-            network.eval()(clean), network(noisy)
-        rescale.fit(*inputs)
+            for batch in torch.cat([clean, noisy]).split(_AT_ONCE):
+                network.eval()(batch)
+        rescale.fit(*torch.cat(inputs).chunk(2))
 
 
 def _fit_head(head: nn.Linear, features: Tensor, labels: Tensor, temperature: float) -> None:

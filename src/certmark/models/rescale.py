@@ -34,7 +34,7 @@ class Rescale(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Smaller images than it was made for come out smaller in proportion."""
-        size = [images.shape[1 + at] * self.wanted[at] // self.given[at] for at in (1, 2)]
+        size = [round(images.shape[1 + at] * self.wanted[at] / self.given[at]) for at in (1, 2)]
         images = functional.conv2d(self._pooled(images), self.filter, padding=_FILTER_SIZE // 2)
         if [*images.shape[2:]] == size:
             return images

@@ -29,6 +29,7 @@ from certmark.models.runtimes import Runtime
 from certmark.models.runtimes.onnx_runtime import OnnxRuntime
 from certmark.models.runtimes.pytorch import TorchRuntime
 from certmark.models.state_dicts import read_safetensors
+from certmark.progress import log
 
 OWN_SUFFIXES = (".safetensors",)
 STATE_DICT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
@@ -94,7 +95,9 @@ def save_model(classifier: Classifier, path: Path) -> None:
         for name, tensor in classifier.module.state_dict().items()
     }
     if path.suffix.lower() == ".safetensors":
-        graphs = graphs_to_store(classifier) if classifier.card else {}
+        graphs = graphs_to_store(classifier) if (card := classifier.card) else {}
+        if card and card.substitute_for and not (card.architecture or GRAPH_ENTRY in graphs):
+            log.warning("%s holds only weights, since the student does not export to ONNX", path)
         if len(graphs.get(GRAPH_ENTRY, b"")) > _ROOM_FOR_GRAPHS:
             graph = bytearray(graphs.pop(GRAPH_ENTRY))
             tensors[GRAPH_ENTRY] = torch.frombuffer(graph, dtype=torch.uint8)
