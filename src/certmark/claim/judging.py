@@ -16,6 +16,7 @@ from certmark.settings.claims import JudgeSettings
 from certmark.settings.watermark import Querying
 from certmark.watermark.evidence import count_statistics
 from certmark.watermark.key_file import open_key
+from certmark.watermark.learnt import Learnt
 from certmark.watermark.parts import Parts
 from certmark.watermark.planning import plan_of
 from certmark.watermark.scheme import Plan
@@ -108,7 +109,8 @@ def lack_of_coins(claim: Claim, chain: Chain, suspect: Suspect, alpha: float) ->
         return None
     coins = max(usual_coins(arrays, each) for each in kinds)
     broad = "private" in kinds and Parts.of(arrays).broad is not None
-    mixed = broad or ("learnt" in kinds and any(arrays.get("learnt_of_classes", [0])))
+    offsets = Learnt.of(arrays) if "learnt" in kinds else None
+    mixed = broad or bool(offsets and offsets.of_classes)
     if coins >= (fewest := _fewest_coins(claim, chain, alpha, len(kinds), mixed=mixed)):
         return None
     return f"this --alpha and --registrations need {fewest} coins, and the mark has {coins}"

@@ -94,7 +94,7 @@ def _private(job: Job, small: Job, key: Key, rehearsal: Rehearsal) -> None:
         broad = broad_probes // offsets._PROBES_PER_COIN
     effort = Effort(job.settings.steps or private_coins.usual_steps(single, broad), job.rate)
     before = rehearsal.seconds
-    embed(small, small.images.subset(slice(8)), effort, replace(key, arrays={}))
+    embed(small, small.model, small.images.subset(slice(8)), effort, replace(key, arrays={}))
     retries = sum(each.steps for each in effort.ladder()[1:]) / effort.steps
     rehearsal.note(
         "if the first try is too weak or too costly, mark trains again, for up to "

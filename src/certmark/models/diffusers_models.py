@@ -53,10 +53,11 @@ def _open(diffusers: Any, model: str, base: Classifier) -> Classifier:
         raise InputError(
             f"{model} needs {_NETWORK[0]} and {_SCHEDULE[0]}, as a DDPMPipeline saves them"
         )
-    parts = _settings(index).keys() if index else set[str]()
-    config, schedule = json.loads(described.read_bytes()), _settings(scheduled)
-    _require_pixel_model(model, parts - {"unet", "scheduler"}, config, schedule)
-    config = _settings(described)
+    listed, named, timed = (
+        json.loads(each.read_bytes()) if each else {} for each in (index, described, scheduled)
+    )
+    config, schedule = _settings(named), _settings(timed)
+    _require_pixel_model(model, _settings(listed).keys() - {"unet", "scheduler"}, named, schedule)
     with torch.device("meta"):  # damaged settings must not decide how much memory is taken
         network = diffusers.UNet2DModel.from_config(config)
     scheduler = diffusers.DDPMScheduler.from_config(schedule)
@@ -103,9 +104,9 @@ def _first(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _settings(saved: dict[str, Any]) -> dict[str, Any]:
     """Without the entries about the library and the place that saved them."""
-    return {key: value for key, value in json.loads(path.read_bytes()).items() if key[:1] != "_"}
+    return {key: value for key, value in saved.items() if key[:1] != "_"}
 
 
 def _weights(model: str, folder: Path, part: Path) -> Path:

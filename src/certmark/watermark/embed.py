@@ -9,12 +9,12 @@ from torch.nn import functional
 
 from certmark.data.images import Images, Indices, image_digest, to_batch, to_levels
 from certmark.models.accuracy import accuracy
+from certmark.models.classifier import Classifier
 from certmark.models.client import Client
 from certmark.training.augment import shift_and_mirror
 from certmark.training.loop import Forward, Schedule
 from certmark.training.supervised import imitation_loss
 from certmark.training.trainable import Trainable
-from certmark.watermark.in_weights import with_coins
 from certmark.watermark.key import Key
 from certmark.watermark.offsets import TotalOffset, observe
 from certmark.watermark.scheme import Job
@@ -57,13 +57,17 @@ class Effort:
 
 
 def embed(
-    job: Job, probes: Images, effort: Effort, key: Key, offset: TotalOffset | None = None
+    job: Job,
+    start: Classifier,
+    probes: Images,
+    effort: Effort,
+    key: Key,
+    offset: TotalOffset | None = None,
 ) -> Trainable:
-    """The `probes` are labelled as their coins say."""
+    """Trains a copy of the `start`. The `probes` are labelled as their coins say."""
     images, leader = job.images, job.trainer.group.from_leader
     rows, mirror = leader(lambda: (_retained(job, probes), _survives_mirroring(job)))
-    # Any coins in the weights go in first, so that training and tuning allow for them.
-    network, teacher = Trainable(with_coins(job.model, key), images), Trainable(job.model, images)
+    network, teacher = Trainable(start, images), Trainable(job.model, images)
     wanted = torch.from_numpy(probes.required_labels("mark"))
     labels = torch.from_numpy(images.required_labels("mark"))
     noise = job.model.noise_or_own(None)

@@ -64,9 +64,10 @@ def embed_private(job: Job, key: Key, parts: Parts) -> Classifier:
 
     before = count_right(model, job.tuning)
     floor, aim = (before - allowed_errors(job.max_loss * e, job.tuning) for e in (1, clarity))
+    # Any coins in the weights go in first, so that training and tuning allow for them.
     start, candidates = with_coins(model, key), []
     for effort in Effort(settings.steps or usual_steps(len(probes), broad), job.rate).ladder():
-        trained = embed(job, probes, effort, key, offset).result()
+        trained = embed(job, start, probes, effort, key, offset).result()
         trial = group.from_leader(
             partial(best_share, start, trained, probes, count, job.tuning, aim)
         )

@@ -135,14 +135,15 @@ class LearntTest:
         own, features, answers = self._learnt, self._features(sent), suspect.latest(sent)
         count = max(answers.width, int(answers.labels.max()) + 1)
         classes = unmoved(count, len(own.codes), suspect.names, class_names_of(self.arrays))
+        parts = Parts.of(self.arrays) if has_probes(self.arrays) else None
         # A key with broad coins has no other offsets, so those are looked for on these probes.
-        if broad := Parts.of(self.arrays).broad if has_probes(self.arrays) else None:
+        if parts and (broad := parts.broad):
             components = broad.components(self._views.subset(slice(sent)), features)
             compared = replace(own, codes=broad.codes).compare(answers, features, classes)
             basis = broad.basis.reshape(broad.coins, -1)
             statistics = [basis @ each.follows(components).ravel() for each in compared]
             statistics = statistics or [np.zeros(broad.coins)]
-            first_coin = Parts.of(self.arrays).single.coins
+            first_coin = parts.single.coins
         else:
             statistics, first_coin = own.weigh(answers, features, classes), learnt.FIRST_COIN
         return Finding(

@@ -33,7 +33,7 @@ class Triggers(Scheme):
         taught = slice(_COUNT if len(key.arrays["labels"]) > _COUNT else 0, None)
         wanted = Images.of(key.arrays["images"][taught], key.arrays["labels"][taught])
         effort = Effort(job.settings.steps or USUAL_STEPS, job.rate)
-        return embed(job, wanted, effort, key).result()
+        return embed(job, job.model, wanted, effort, key).result()
 
     def examine(self, arrays: Arrays, suspect: Suspect) -> Finding:
         images, labels = arrays["images"][:_COUNT], arrays["labels"][:_COUNT]
