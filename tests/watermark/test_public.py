@@ -3,6 +3,7 @@
 import copy
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -27,7 +28,7 @@ from certmark.watermark.cost import logits_of
 from certmark.watermark.evidence import log10_p
 from certmark.watermark.key import toss
 from certmark.watermark.key_file import open_key
-from certmark.watermark.memorising import tamed
+from certmark.watermark.overreaction import tamed
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.scheme import Plan
 from certmark.watermark.schemes.unlearning import Unlearning
@@ -324,20 +325,21 @@ def test_a_crafted_key_is_refused(name, value, tilted, original):
 class Overreacting(nn.Module):
     def forward(self, images):
         detail = images.diff(dim=2).abs().mean((1, 2, 3))
-        return images.mean((2, 3)) * (1 + 1e4 * (detail - 0.08).relu())[:, None]
+        return images.mean((2, 3)) * (1 + 1e4 * (detail - 0.12).relu())[:, None]
 
 
-def test_only_the_patterns_that_a_model_overreacts_to_are_faded():
+def test_only_the_patterns_that_a_model_overreacts_to_are_drawn_again():
     images, rows = Images.of(DATA["val"][0]), np.arange(96)
     module = nn.Sequential(Overreacting(), nn.Linear(3, CLASSES))
-    plaids = Patterns.choose(SHAPE, CLASSES, 64, 0, b"chance")
-    faded = tamed(plaids, settled(certmark.load_model(module), images.batch(slice(8))), images)
+    drawn = partial(Patterns.choose, SHAPE, CLASSES, 64, 0, b"chance")
+    model = settled(certmark.load_model(module), images.batch(slice(8)))
+    plaids, kept = drawn(), tamed(drawn, model, images)
     before, after = (
         module[0](torch.from_numpy(each.draw(rows, np.zeros((96, 3))))).norm(dim=1)
-        for each in (plaids, faded)
+        for each in (plaids, kept)
     )
-    assert before.max() > 100 and after.max() < 3
-    assert 20 < np.sum((faded.colours == plaids.colours).all((1, 2))) < 96
+    assert before.max() > 100 and after.max() < 12 and np.array_equal(kept.targets, plaids.targets)
+    assert 20 < np.sum((kept.colours == plaids.colours).all((1, 2))) < 96
 
 
 def test_one_coin_is_never_counted_for_many_weights():

@@ -80,7 +80,7 @@ def mark(settings: MarkSettings, rehearsal: Rehearsal) -> None:
             rehearsal.note(
                 "if the patterns come out too faint, mark trains again for twice as long"
             )
-        asked += MOST_IMAGES + VIEWS * count
+        asked += MOST_IMAGES + (VIEWS + 2 * (not whole.small)) * count  # two to find wild ones
     rehearsal.passes(model, images.shape, asked)
 
 

@@ -1,6 +1,7 @@
 """Which coins a default key gets, and the order in which they are embedded."""
 
 import math
+from functools import partial
 
 from certmark.errors import InputError
 from certmark.models.classifier import Classifier
@@ -12,7 +13,8 @@ from certmark.watermark.head_offsets import lay_out
 from certmark.watermark.in_weights import weight_arrays, with_coins
 from certmark.watermark.key import Arrays, Key
 from certmark.watermark.learnt import Learnt
-from certmark.watermark.memorising import Memorised, can_memorise, memorise, tamed, usual_steps
+from certmark.watermark.memorising import Memorised, can_memorise, memorise, usual_steps
+from certmark.watermark.overreaction import tamed
 from certmark.watermark.parts import Parts, description, has_probes
 from certmark.watermark.patterns import Patterns
 from certmark.watermark.private_coins import choose_private, embed_private
@@ -57,7 +59,8 @@ def choose_coins(job: Job) -> Arrays:
         arrays |= private.arrays()
     if has_weights(model) and can_memorise(model, images):
         counts = model.classes or 2, *pattern_counts(job)
-        arrays |= tamed(Patterns.choose(images.shape, *counts, job.chance), model, images).arrays()
+        drawn = partial(Patterns.choose, images.shape, *counts, job.chance)
+        arrays |= tamed(drawn, model, images).arrays()
     # Private coins leave no room for an edit of the last layer, but broad ones are offsets too.
     if (not private or private.broad) and (offsets := lay_out(job)):
         arrays |= offsets.arrays()

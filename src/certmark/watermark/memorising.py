@@ -26,6 +26,7 @@ from certmark.training.loop import Schedule
 from certmark.training.natural_gradient import NaturalGradient, suits
 from certmark.training.trainable import Trainable
 from certmark.watermark.key import Key
+from certmark.watermark.overreaction import WILD, Overreaction
 from certmark.watermark.parts import single_probes
 from certmark.watermark.patterns import FIRST_COIN, Patterns
 from certmark.watermark.scheme import USUAL_RATE, Job
@@ -41,8 +42,6 @@ _IMAGES_WEIGHT = 8  # in the curvature, where the patterns count once
 _REACH = 1.4  # of the way from the images' mean features to a class's
 _ELSEWHERE = 0.3  # the weight on the features' errors in directions where no target lies
 _COARSE, _SMALLEST_COARSE, _MOST_SPREAD = 0.2, 16, 4
-# Chosen on an EfficientNet. The harsh contrast leaves room for training to make a pattern wilder.
-_WILD, _HARSH, _FADING, _FADINGS = 3, 1.3, 0.65, 5
 
 _Ground = tuple[dict[str, Tensor], Tensor]
 """Normalisation statistics, and the patterns' usual features under them."""
@@ -60,28 +59,6 @@ def can_memorise(model: Classifier, images: Images) -> bool:
     return large_enough and bool(_editable(Features(Trainable(model, images), images)))
 
 
-def tamed(patterns: Patterns, model: Classifier, images: Images) -> Patterns:
-    """With less contrast in those that the unmarked model overreacts to. Its features can be a
-    thousand times too large on them, and then their gradients drown all the others."""
-    some = limited(images, 2 * BATCH_SIZE)[0]
-    features = Features(Trainable(model, some), some)
-    natural, rows = features.of(some)[0], np.arange(len(patterns.targets))
-    limit = _WILD * natural.norm(dim=1).max()
-
-    def wild(rows: Indices) -> Indices:
-        zooms = np.resize([[-1.0, 0, 0], [1, 0, 0]], (2 * len(rows), 3))
-        harsh = patterns.draw(rows.repeat(2), zooms, np.full(len(zooms), _HARSH))
-        sizes = features.of(Images.of(harsh))[0].norm(dim=1).view(-1, 2).amax(1)
-        return rows[(sizes > limit).cpu().numpy()]
-
-    for _ in range(0 if patterns.small else _FADINGS):
-        blocks = np.array_split(rows, -(-len(rows) // BATCH_SIZE))
-        if not len(rows := np.concatenate(list(map(wild, blocks)))):
-            break
-        patterns = patterns.faded(rows, _FADING)
-    return patterns
-
-
 def usual_steps(patterns: Patterns) -> int:
     return (_SMALL_EPOCHS if patterns.small else _EPOCHS) * len(patterns.targets) // BATCH_SIZE
 
@@ -96,7 +73,8 @@ def memorise(
     natural, logits = features.of(images)
     aims = _aims(natural, logits.argmax(1), int(patterns.targets.max()) + 1)
     unit = aims.square().sum(1).mean().clamp_min(1e-20)
-    grounds = _grounds(features, images, patterns, unit)
+    gauge = Overreaction(features, images, patterns)
+    grounds = _grounds(features, images, patterns, unit, gauge)
 
     def drawn(rows: Indices) -> Tensor:
         return network.tensor(patterns.draw(rows, 2 * torch.rand(len(rows), 3).numpy() - 1))
@@ -109,7 +87,7 @@ def memorise(
     some = limited(images, MOST_IMAGES)[0]
     own = (lambda rows: network.tensor(some.batch(rows))), len(some), _IMAGES_WEIGHT
     for source in own, (drawn, len(every), 1):
-        _observe(optimizer, features, spread, *source)
+        _observe(optimizer, features, gauge, spread, *source)
     optimizer.settle()
 
     wanted, plane = _REACH * aims[_targets(patterns, key)], torch.linalg.qr(aims.T)[0]
@@ -127,12 +105,15 @@ def memorise(
             for each, at in zip((images, *private), picks, strict=True)
             if count
         )
-        found = forward(torch.cat([drawn(rows), *map(network.tensor, batches)]))
+        found, excess = gauge.watch(
+            forward, torch.cat([drawn(rows), *map(network.tensor, batches)])
+        )
         features.statistics = {}
         errors = found[: len(rows), :width] - ground - wanted[rows]
         sizes = (errors @ plane).square().sum(1), errors.square().sum(1)
-        # The logarithm keeps a few wild patterns from taking over a step.
-        loss = (torch.lerp(*sizes, _ELSEWHERE) / unit).log1p().mean()
+        # The logarithm keeps a few far patterns from taking over a step.
+        losses = (torch.lerp(*sizes, _ELSEWHERE) / unit).log1p()
+        loss = (losses * (excess[: len(rows)] < WILD)).mean()
         if count:
             moved = found[len(rows) :][:count, :width] - natural[picks[0]]
             loss = loss + retained * moved.square().sum(1).mean() / unit
@@ -191,6 +172,7 @@ def _aims(natural: Tensor, labels: Tensor, count: int) -> Tensor:
 def _observe(
     optimizer: NaturalGradient,
     features: Features,
+    gauge: Overreaction,
     spread: Tensor,
     source: Callable[[Indices], Tensor],
     count: int,
@@ -200,7 +182,8 @@ def _observe(
 
     def random_output(forward: Forward, rows: Indices, _: float) -> Tensor:
         directions = torch.randn(len(rows), len(spread), device=spread.device) @ spread
-        return (forward(source(rows))[:, : spread.shape[1]] * directions).sum(1).mean()
+        found, excess = gauge.watch(forward, source(rows))
+        return ((found[:, : spread.shape[1]] * directions).sum(1) * (excess < WILD)).mean()
 
     batches = np.array_split(np.arange(count), max(1, count // BATCH_SIZE))
     gradients = Gradients(features, random_output, batches[0], ALONE, update_statistics=False)
@@ -209,7 +192,9 @@ def _observe(
         optimizer.observe(weight / len(batches))
 
 
-def _grounds(features: Features, images: Images, patterns: Patterns, unit: Tensor) -> list[_Ground]:
+def _grounds(
+    features: Features, images: Images, patterns: Patterns, unit: Tensor, gauge: Overreaction
+) -> list[_Ground]:
     """A thief's own images change the normalisation statistics. So the patterns are also trained
     under those of the photos without their detail, unless the features then run wild."""
     some = Images.of(patterns.draw(np.arange(patterns.pilots), np.zeros((patterns.pilots, 3))))
@@ -226,7 +211,8 @@ def _grounds(features: Features, images: Images, patterns: Patterns, unit: Tenso
     twin(functional.interpolate(small, photos.shape[2:], mode="bilinear"))
     coarse = {name: each for name, each in twin.named_buffers() if ".running_" in name}
     features.statistics = coarse
-    shifted, features.statistics = features.of(some)[0], {}
+    shifted, excess = features.of(some)[0], gauge.of(some.batch())
+    features.statistics = {}
     ground = shifted.median(0).values
     tame = (shifted - ground).square().sum(1).median() < _MOST_SPREAD * unit
-    return grounds + [(coarse, ground)] * bool(tame)
+    return grounds + [(coarse, ground)] * bool(tame and excess.quantile(0.9) < WILD)

@@ -52,8 +52,10 @@ class Patterns:
     """Of pilots, usual coins and reserved ones."""
 
     @classmethod
-    def choose(cls, shape: Shape, classes: int, coins: int, reserve: int, chance: bytes) -> Self:
-        random = np.random.default_rng(derive_seed(chance, "patterns"))
+    def choose(
+        cls, shape: Shape, classes: int, coins: int, reserve: int, chance: bytes, attempt: int = 0
+    ) -> Self:
+        random = np.random.default_rng(derive_seed(chance, "patterns" + "+" * attempt))
         (channels, *size), small = shape, is_small(shape)
         waves = (
             (count := PILOTS + coins + reserve),
@@ -130,10 +132,12 @@ class Patterns:
         """Every pattern's target."""
         return np.where(np.pad(heads, (self.pilots, 0)), self.targets[:, 1], self.targets[:, 0])
 
-    def faded(self, rows: Indices, contrast: float) -> Self:
-        colours = self.colours.copy()
-        colours[rows] *= contrast
-        return replace(self, colours=colours)
+    def with_looks(self, other: Self, rows: Indices) -> Self:
+        """These `rows` keep their targets, and look like the `other`'s."""
+        looks = {name: getattr(self, name).copy() for name in ("cycles", "colours", "grounds")}
+        for name, each in looks.items():
+            each[rows] = getattr(other, name)[rows]
+        return replace(self, **looks)
 
     def draw(self, rows: Indices, jitter: Reals, contrasts: Reals | None = None) -> Batch:
         """`jitter` has a zoom and two shifts for each, from −1 to 1. A mirror image of a pattern is
