@@ -35,7 +35,7 @@ ROWS = {
     "cifar-own": Row("cifar", "own", 100_000, 0.25, (0.25, 0.5)),
     "cifar-unrelated": Row("cifar", "unrelated", 200_000, 0.25, (0.25, 0.5)),
     "cifar-none": Row("cifar", None, 200_000, 0.25, (0.25, 0.5)),
-    "fashion-none": Row("fashion", None, 200_000, 0.5, (0.5,)),
+    "fashion-none": Row("fashion", None, 200_000, 0.25, (0.5,)),
 }
 
 

@@ -2,7 +2,7 @@
 
 python benchmarks/photos.py MODEL FOLDER --weights FILE --data DATA --test DATA
     [--attacks A...] [--with-scores A...] [--images DATA] [--outside DATA]
-    [--pretrained MODEL] [--fresh DATA] [--queries N] [--repeats N] [--innocents]
+    [--pretrained MODEL] [--fresh DATA] [--queries N] [--rates R...] [--repeats N] [--innocents]
 
 DATA is the owner's, with a train and a val split. The cost is measured on --test, which `mark`
 never sees. Everything is kept in FOLDER, and a second run goes on from there.
@@ -76,6 +76,22 @@ def against_attacks(given, model, key):
             print(f"{row.name:<25}{row.accuracy or 0:<8.1%}{row.seconds:<6.0f}", row.note or shown)
 
 
+def plain_thief(given, model, images, seed):
+    return Thief(model, images, images, None, images, "", 1, seed, "cpu", given.folder, images)
+
+
+def against_rates(given, model, key):
+    """`fine-tune-tuned` at fixed rates, to show where the patterns give way."""
+    images, test = certmark.load_data(given.data, "train"), certmark.load_data(given.test)
+    images, test = limited(images, len(images) // 3)[0], limited(test, ATTACK_IMAGES)[0]
+    for rate in given.rates:
+        stolen = trained(plain_thief(given, model, images, 0), model, images, rate)
+        how = {"queries_only": True, "queries": given.queries}
+        found = [certmark.verify(stolen, key, labels_only=e, **how).log10_p for e in (True, False)]
+        accuracy = certmark.inspect(stolen, test).accuracy
+        print(f"AdamW at {rate:g}: {accuracy:.1%}; labels {found[0]:.1f}, scores {found[1]:.1f}")
+
+
 def against_innocents(given, key):
     """The unmarked model and four siblings that are tuned on the same photos. New coins need no
     embedding: a secret is all that changes."""
@@ -83,9 +99,7 @@ def against_innocents(given, key):
     images = certmark.load_data(given.data, "train")
     labels, innocents = torch.from_numpy(images.labels), [original]
     for seed, rate in enumerate((1e-5, 3e-5, 1e-4, 3e-4)):
-        thief = Thief(
-            original, images, images, None, images, "", 1, seed, "cpu", given.folder, images
-        )
+        thief = plain_thief(given, original, images, seed)
         sibling = with_new_head(original, images, labels, int(labels.max()) + 1)
         innocents.append(trained(thief, sibling, images, rate, steps=30))
     scheme = Unlearning()
@@ -116,6 +130,7 @@ def main():
     parser.add_argument("--attacks", nargs="+")
     parser.add_argument("--with-scores", nargs="+")
     parser.add_argument("--queries", type=int, default=PATTERN_QUERIES)
+    parser.add_argument("--rates", nargs="+", type=float, default=[])
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--innocents", action="store_true")
     given = parser.parse_args()
@@ -124,6 +139,7 @@ def main():
     before = cache(lambda: certmark.inspect(opened(given, given.weights), given.test).accuracy)
     (model, key), *_ = (mark(given, seed, before) for seed in range(given.repeats))
     against_attacks(given, model, key)
+    against_rates(given, model, key)
     if given.innocents:
         against_innocents(given, key)
 

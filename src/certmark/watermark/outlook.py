@@ -12,7 +12,8 @@ def outlook(arrays: Arrays) -> str:
     shows = {
         IN_THE_FILE: has_weight_coins(arrays),
         "in the answers of a copy that was tuned or given other classes. A thief can hide it there "
-        "by refusing odd images, or by training the copy to be unsure of them": patterns,
+        "by tuning it very hard, by refusing odd images, or by training the copy to be unsure of "
+        "them": patterns,
         "in the scores of a copy that keeps its last layer": learnt and not patterns,
         "in the scores of a model that was trained on its scores. For that, give verify other "
         "images of the task as --images": learnt and not broad,
