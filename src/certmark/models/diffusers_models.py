@@ -53,10 +53,9 @@ def _open(diffusers: Any, model: str, base: Classifier) -> Classifier:
         raise InputError(
             f"{model} needs {_NETWORK[0]} and {_SCHEDULE[0]}, as a DDPMPipeline saves them"
         )
-    listed, named, timed = (
-        json.loads(each.read_bytes()) if each else {} for each in (index, described, scheduled)
-    )
-    config, schedule = _settings(named), _settings(timed)
+    listed: dict[str, Any] = json.loads(index.read_bytes()) if index else {}
+    named = json.loads(described.read_bytes())
+    config, schedule = _settings(named), _settings(json.loads(scheduled.read_bytes()))
     _require_pixel_model(model, _settings(listed).keys() - {"unet", "scheduler"}, named, schedule)
     with torch.device("meta"):  # damaged settings must not decide how much memory is taken
         network = diffusers.UNet2DModel.from_config(config)
