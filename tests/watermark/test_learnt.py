@@ -44,8 +44,14 @@ def read_copy(weight, change=lambda scores: scores):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda e: e, lambda e: e / 7, lambda e: 3 * e + np.arange(CLASSES) / 5, lambda e: e[:, ::-1]],
-    ids=["as trained", "hotter", "colder and biased", "reordered"],
+    [
+        lambda e: e,
+        lambda e: e / 7,
+        lambda e: 3 * e + np.arange(CLASSES) / 5,
+        lambda e: e[:, ::-1],
+        lambda e: np.r_[2000 * e[:1], e[1:]],
+    ],
+    ids=["as trained", "hotter", "colder and biased", "reordered", "wild on one image"],
 )
 def test_a_copy_that_shares_only_the_classes_shows_their_coins(change):
     marked = LEARNT.layer.weight + 0.2 * LEARNT.change(HEADS)

@@ -31,6 +31,7 @@ FIRST_COIN = 2**16  # after the patterns'
 PROBES = 2000
 
 _MOST_REGRESSORS, _PROBES_PER_REGRESSOR = 64, 4
+_WILD = 6  # times the median length of an answer's scores
 _UNMOVED = 0.1  # the correlation by which a class must gain to change places
 _RIDGE = 0.1  # of the mean eigenvalue, for classes that few probes show
 _SIMPLE = "class_means", "projection", "codes", "pictures", "private"
@@ -120,6 +121,10 @@ class Learnt:
     def compare(self, answers: Answers, features: Table, unmoved: ClassMap) -> list["Comparison"]:
         """Of the labels, and then of any scores. None, if too few images were answered."""
         given = np.flatnonzero(answers.labels != REFUSED)
+        if answers.logits is not None and len(given):
+            # A copy can give huge scores to a few images, and one such would set every regression.
+            lengths = np.linalg.norm(centred_scores(answers[given]), axis=1)
+            given = given[lengths <= _WILD * np.median(lengths)]
         if len(given) < 2 * _PROBES_PER_REGRESSOR:
             return []
         answers, features = answers[given], features[given]
