@@ -58,6 +58,12 @@ def test_a_copy_that_shares_only_the_classes_shows_their_coins(change):
     assert log10_p(read_copy(marked, change), HEADS) < -15
 
 
+def test_the_few_answers_that_are_not_flat_are_not_taken_for_wild():
+    marked = LEARNT.layer.weight + 0.2 * LEARNT.change(HEADS)
+    found = read_copy(marked, lambda e: e * (np.arange(len(e)) % 20 > 10)[:, None])
+    assert log10_p(found, HEADS) < -9
+
+
 def test_a_copy_of_the_unmarked_model_has_valid_p_values():
     heads = np.random.default_rng(3).random((5000, LEARNT.coins)) < 0.5
     p_values = 10 ** log10_p(read_copy(LEARNT.layer.weight), heads)

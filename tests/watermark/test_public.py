@@ -323,14 +323,20 @@ def test_a_crafted_key_is_refused(name, value, tilted, original):
 
 
 class Overreacting(nn.Module):
+    def __init__(self, growth):
+        super().__init__()
+        self.growth, self.silent_on_photos = growth, nn.Linear(1, 1)
+
     def forward(self, images):
-        detail = images.diff(dim=2).abs().mean((1, 2, 3))
-        return images.mean((2, 3)) * (1 + 1e4 * (detail - 0.12).relu())[:, None]
+        detail = images.diff(dim=2).abs().mean((1, 2, 3))[:, None]
+        self.silent_on_photos((detail - 0.04).relu())
+        return images.mean((2, 3)) * torch.where(detail > 0.12, self.growth, 1)
 
 
-def test_only_the_patterns_that_a_model_overreacts_to_are_drawn_again():
+@pytest.mark.parametrize("growth", [1e3, torch.nan])
+def test_only_the_patterns_that_a_model_overreacts_to_are_drawn_again(growth):
     images, rows = Images.of(DATA["val"][0]), np.arange(96)
-    module = nn.Sequential(Overreacting(), nn.Linear(3, CLASSES))
+    module = nn.Sequential(Overreacting(growth), nn.Linear(3, CLASSES))
     drawn = partial(Patterns.choose, SHAPE, CLASSES, 64, 0, b"chance")
     model = settled(certmark.load_model(module), images.batch(slice(8)))
     plaids, kept = drawn(), tamed(drawn, model, images)
@@ -338,7 +344,8 @@ def test_only_the_patterns_that_a_model_overreacts_to_are_drawn_again():
         module[0](torch.from_numpy(each.draw(rows, np.zeros((96, 3))))).norm(dim=1)
         for each in (plaids, kept)
     )
-    assert before.max() > 100 and after.max() < 12 and np.array_equal(kept.targets, plaids.targets)
+    assert not before.max() < 100 and after.max() < 12
+    assert np.array_equal(kept.targets, plaids.targets)
     assert 20 < np.sum((kept.colours == plaids.colours).all((1, 2))) < 96
 
 

@@ -31,7 +31,7 @@ FIRST_COIN = 2**16  # after the patterns'
 PROBES = 2000
 
 _MOST_REGRESSORS, _PROBES_PER_REGRESSOR = 64, 4
-_WILD = 6  # times the median length of an answer's scores
+_WILD = 6  # times the length that nine in ten answers' scores stay under
 _UNMOVED = 0.1  # the correlation by which a class must gain to change places
 _RIDGE = 0.1  # of the mean eigenvalue, for classes that few probes show
 _SIMPLE = "class_means", "projection", "codes", "pictures", "private"
@@ -124,7 +124,7 @@ class Learnt:
         if answers.logits is not None and len(given):
             # A copy can give huge scores to a few images, and one such would set every regression.
             lengths = np.linalg.norm(centred_scores(answers[given]), axis=1)
-            given = given[lengths <= _WILD * np.median(lengths)]
+            given = given[lengths <= _WILD * np.quantile(lengths, 0.9)]
         if len(given) < 2 * _PROBES_PER_REGRESSOR:
             return []
         answers, features = answers[given], features[given]
@@ -157,7 +157,7 @@ class Comparison:
     """A suspect's answers beside the unmarked model's, with a column for each class of both."""
 
     rows: Indices
-    """The probes that were answered."""
+    """The probes whose answers count: neither refused nor wild."""
     theirs: Reals
     ours: Reals
     codes: Table

@@ -32,7 +32,7 @@ class Overreaction:
         self._features = features
         with torch.no_grad():
             _, sizes = self._sizes(features, self._tensor(limited(images, _AT_ONCE)[0].batch()))
-        self._usual = {layer: each.max() + 1e-9 for layer, each in sizes.items()}
+        self._usual = {layer: each.max() for layer, each in sizes.items() if each.max() > 0}
         pilots = self.of(patterns.draw(np.arange(_AT_ONCE), np.zeros((_AT_ONCE, 3))))
         raised = max(1, 2 * float(pilots.quantile(0.25)) / _TAME)
         self._usual = {layer: raised * each for layer, each in self._usual.items()}
@@ -70,10 +70,11 @@ class Overreaction:
 def tamed(drawn: Callable[[int], Patterns], model: Classifier, images: Images) -> Patterns:
     """The patterns that are `drawn` at the first try, but each that the unmarked model overreacts
     to is taken from a later one."""
-    patterns = drawn(0)
+    if (patterns := drawn(0)).small:
+        return patterns
     gauge = Overreaction(Features(Trainable(model, images), images), images, patterns)
     rows = np.arange(len(patterns.targets))
-    for attempt in range(0 if patterns.small else _REDRAWS):
+    for attempt in range(_REDRAWS):
         blocks = np.array_split(rows, -(-2 * len(rows) // _AT_ONCE))
         if not len(rows := np.concatenate([_untamed(gauge, patterns, each) for each in blocks])):
             break
@@ -83,5 +84,5 @@ def tamed(drawn: Callable[[int], Patterns], model: Classifier, images: Images) -
 
 def _untamed(gauge: Overreaction, patterns: Patterns, rows: Indices) -> Indices:
     zooms = np.resize([[-1.0, 0, 0], [1, 0, 0]], (2 * len(rows), 3))
-    excess = gauge.of(patterns.draw(rows.repeat(2), zooms))
+    excess = gauge.of(patterns.draw(rows.repeat(2), zooms)).nan_to_num(nan=torch.inf)
     return rows[excess.view(-1, 2).amax(1).numpy() > _TAME]
