@@ -31,10 +31,10 @@ class Row:
 
 
 ROWS = {
-    "imagenette": Row("imagenette", "own", 5000, 0.7, (0.5, 1), photos=3000),
-    "cifar-own": Row("cifar", "own", 100_000, 0.25, (0.25, 0.5)),
-    "cifar-unrelated": Row("cifar", "unrelated", 200_000, 0.25, (0.25, 0.5)),
-    "cifar-none": Row("cifar", None, 200_000, 0.25, (0.25, 0.5)),
+    "imagenette": Row("imagenette", "own", 5000, 0.5, (0.5, 1), photos=3000),
+    "cifar-own": Row("cifar", "own", 100_000, 0.22, (0.25, 0.5)),
+    "cifar-unrelated": Row("cifar", "unrelated", 200_000, 0.2, (0.25, 0.5)),
+    "cifar-none": Row("cifar", None, 200_000, 0.2, (0.25, 0.5)),
     "fashion-none": Row("fashion", None, 200_000, 0.25, (0.5,)),
 }
 
@@ -58,16 +58,19 @@ def run(name: str, row: Row, given: argparse.Namespace) -> dict:
         if row.photos:
             images, _ = limited(box.open_data(data).load(None, FOR_TRAINING), row.photos)
         how = {"images": images, "queries": given.queries or row.queries, "epochs": given.epochs}
+        how["via"] = "denoiser" if given.denoiser else "substitute"
         with timed(folder / "harden.seconds"):
             made = certmark.harden(box, f"gaussian:{row.sigma}", out=hardened, seed=0, **how)
         print(f"{name}: agreement {made.agreement:.1%}", *made.notes, sep="\n  ", flush=True)
     how = {"radii": row.radii, "limit": given.limit, "draws": given.draws, "seed": 0}
+    if given.denoiser:
+        how |= {"base": model, "queries": given.limit * given.draws * 2}
     with timed(folder / "certify.seconds"):
         result = certmark.certify(hardened, data, out=folder / "certificates.jsonl", **how)
     return {
         "row": name,
         "sigma": row.sigma,
-        "student": certmark.load_model(hardened).card.architecture,
+        "student": None if given.denoiser else certmark.load_model(hardened).card.architecture,
         "precision": result.classifier.precision,
         "certified": {
             each.radius: [round(100 * share, 1) for share in (each.accuracy, each.low, each.high)]
@@ -91,6 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=10_000)
     parser.add_argument("--queries", type=int, help="for a shorter run, in a folder of its own")
     parser.add_argument("--epochs", type=int, help="the same")
+    parser.add_argument("--denoiser", action="store_true", help="the same; every draw is a query")
     given = parser.parse_args()
     for name in given.only:
         row = ROWS[name]

@@ -20,8 +20,10 @@ from certmark.data.images import Images
 from certmark.data.standard import Published, StandardSet
 from certmark.distillation.job import Distillation
 from certmark.distillation.student import temperature_for
+from certmark.distillation.transfer_set import TransferSet
 from certmark.distillation.warm_start import warm_started
 from certmark.models import pretrained, storage
+from certmark.models.answers import Answers
 from certmark.models.client import settled
 from certmark.models.rescale import Rescale
 from certmark.settings.training import DistilSettings
@@ -64,7 +66,7 @@ def test_photos_get_the_pretrained_student_whose_file_needs_no_download(hub, tmp
     assert len(hub) == 1
     (tmp_path / "cache" / "imagenet-resnet18" / "model.safetensors").unlink()
     alone = certmark.load_model(result.out)
-    assert alone.card.architecture == "imagenet-resnet18:64" and alone.card.substitute_for
+    assert alone.card.architecture == "imagenet-resnet18:48" and alone.card.substitute_for
     assert torch.allclose(alone.module[2].weight, STEM, atol=1e-5) and len(hub) == 1
     batch = PHOTOS[:4].transpose(0, 3, 1, 2).astype(np.float32) / 255
     assert np.allclose(alone.query(batch).logits, result.model.query(batch).logits, atol=1e-4)
@@ -213,6 +215,16 @@ def test_the_temperature_falls_with_the_classes():
     few[0, 0] = many[0, 0] = 10
     assert temperature_for(few, 3) == 3
     assert temperature_for(many, 3) == 1.25  # at 1.5, the top class has 44%; at 1, 96%
+
+
+@pytest.mark.parametrize(
+    ("real", "favour", "share"), [(1000, 0, 1 / 2), (1000, 4, 4 / 5), (40, 4, 1 / 6)]
+)
+def test_the_users_images_get_their_share_of_the_training(real, favour, share):
+    labels = np.arange(2000) % 2
+    images = Images.of(np.zeros((2000, 1, 2, 2), np.uint8), labels)
+    rows = TransferSet(images, Answers(labels, None), real, 2, b"").rows(favour)
+    assert np.mean(rows < real) == pytest.approx(share, abs=0.02)
 
 
 def test_large_images_get_fewer_queries():

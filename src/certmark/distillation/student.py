@@ -33,6 +33,7 @@ _ANSWERS_FOR_TEMPERATURE = 2000
 # photos need less change to the weights than many small ones.
 _FINE_TUNING_RATES = {False: 0.02, True: 0.003}  # by whether the images are large
 _CPU_EPOCHS = {False: 5, True: 3}  # the same
+_REAL_FAVOUR = 4  # its training is too brief to exhaust the user's images
 _OPERATIONS = {False: 1e14, True: 1e16}  # of forward passes, by GPU; the first is half an hour's
 
 
@@ -119,7 +120,8 @@ def new_student(job: Distillation, images: Images, classes: int, secret: bytes) 
 
 def learn(job: Distillation, transfer: TransferSet, chosen: Hyperparameters) -> Classifier:
     student = new_student(job, transfer.images, transfer.classes, job.trainer.secret("weights"))
-    chosen, rows = fitted_to(job, chosen, transfer, student), transfer.rows()
+    chosen = fitted_to(job, chosen, transfer, student)
+    rows = transfer.rows(_REAL_FAVOUR * job.student.pretrained)
     if job.student.pretrained:
         scale = 1 if transfer.answers.logits is None else chosen.softening
         student = warm_started(student, transfer.images, rows, chosen.noise, scale)

@@ -93,12 +93,14 @@ class TransferSet:
         """Whether a student has learnt anything. If few were held out, what it was taught."""
         return self.unseen() if len(self.unseen()) >= _FEWEST_TO_JUDGE else self.images
 
-    def rows(self) -> Indices:
-        """What to train on. Made images of rare classes come more often, to balance them."""
+    def rows(self, favour: float = 0) -> Indices:
+        """What to train on. Made images of rare classes come more often, to balance them. Each of
+        the user's comes at least `favour` times as often as the average made one."""
         places = np.flatnonzero(~held_out(len(self.images), self.real_count))
         made, labels = places >= self.real_count, self.answers.labels[places]
         counts = np.bincount(labels[made], minlength=self.classes).clip(1)
         repeats = np.where(made, 4 * counts.max() / counts[labels], 0).clip(max=_MOST_REPEATS)
         # The user's own images are the best guide, so they are never under a sixth of the whole.
-        repeats[~made] = max(4, repeats.sum() / 5 / max(1, (~made).sum()))
+        least = repeats.sum() * max(1 / 5 / max(1, (~made).sum()), favour / max(1, made.sum()))
+        repeats[~made] = max(4, least)
         return np.repeat(places, repeats.round().astype(np.int64))

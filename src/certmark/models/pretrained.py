@@ -127,7 +127,7 @@ def side_in(name: str) -> int | None:
 def usual_side(shape: Shape, device: torch.device) -> int:
     """A pretrained network needs small images enlarged. Under noise, large ones lose little by
     being halved, and then cost a quarter as much to train on and to certify."""
-    least, most = (128, 224) if device.type == "cuda" else (64, 112)
+    least, most = (128, 224) if device.type == "cuda" else (48, 112)
     return min(max(*shape[1:], least), most)
 
 
