@@ -7,6 +7,7 @@ from helpers import Counting, task
 import certmark
 from certmark import InputError, RunError
 from certmark.distillation import paid_training, published
+from certmark.models.architectures import build_for
 from certmark.models.ledger import Ledger
 from certmark.noise import parse_noise
 from certmark.training import gradients
@@ -45,6 +46,19 @@ def test_the_game_learns_resumes_and_serves_a_noise_at_no_cost(owner, data, tmp_
         api(again), "laplace:0.5", epochs=1, zeta=0.1, allow_chance=True, **run
     )
     assert again.sent == 0 and hardened.agreement_on == "synthetic"
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_generator_draws_within_a_known_normalisation(monkeypatch, hidden):
+    drawn, ask = [], published.ask
+    monkeypatch.setattr(published, "ask", lambda box, x: drawn.append(x) or ask(box, x))
+    network = build_for("small-cnn", certmark.load_data(task(100)), 4, 0).eval()
+    box = api(Counting(network) if hidden else network)
+    certmark.distil(box, method="published", queries=2100, allow_chance=True, seed=0)
+    mean, std = (0.5, 0.5) if hidden else (network[0].mean, network[0].std)
+    normalised = (torch.cat(drawn) - mean) / std
+    assert normalised.min() == pytest.approx(-1, abs=0.02)
+    assert normalised.max() == pytest.approx(1, abs=0.02)
 
 
 def test_a_large_student_gets_the_full_generator_unless_a_saved_run_has_another():

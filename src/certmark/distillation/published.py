@@ -22,6 +22,7 @@ from certmark.distillation.paid_training import ask, train_on_queries
 from certmark.distillation.student import new_student
 from certmark.errors import BudgetSpent, InputError
 from certmark.models.answers import Answers
+from certmark.models.architectures import Normalise
 from certmark.models.classifier import Classifier
 from certmark.models.client import Client, settled
 from certmark.process_group import ALONE
@@ -104,8 +105,17 @@ def generator_for(
     return Generator(shape, _WIDTH if large else _WIDTH // 2)
 
 
-def _pixels(drawn: Tensor) -> Tensor:
-    return (drawn.tanh() + 1) / 2
+def _normalisation(model: Classifier) -> Normalise | None:
+    """That of one of certmark's own networks. Any other black box keeps its own to itself."""
+    parts = model.runtime.module.modules() if model.runtime.module else ()
+    return next((each for each in parts if isinstance(each, Normalise)), None)
+
+
+def _pixels(drawn: Tensor, known: Normalise | None) -> Tensor:
+    """Both papers feed the tanh to the black box as an image that is already normalised."""
+    if known is None:
+        return (drawn.tanh() + 1) / 2
+    return known.mean.to(drawn) + known.std.to(drawn) * drawn.tanh()
 
 
 def _losses(outputs: Tensor, answers: Tensor) -> Tensor:
@@ -137,7 +147,9 @@ def _play(job: Distillation) -> tuple[Classifier, Images, Images, Spent]:
     least = _FIRST_QUERIES + (_STUDENT_STEPS + 3) * _BATCH_SIZE
     if job.budget < least:
         raise InputError(f"the published method needs --queries {least} or more")
-    with job.paying("published game", job.arch) as (ledger, secret):
+    known = _normalisation(box.model)
+    plan = "published game" if known is None else "published game, normalised"
+    with job.paying(plan, job.arch) as (ledger, secret):
         random = torch.Generator().manual_seed(derive_seed(secret))
         first = _ask_made(box, pictures(_FIRST_QUERIES, job.shape, random), 0)
         if (classes := box.model.classes) is None:
@@ -149,7 +161,7 @@ def _play(job: Distillation) -> tuple[Classifier, Images, Images, Spent]:
 
         batches = max(2, min(80, _NOISE_TRAINING_PIXELS // (_BATCH_SIZE * first.dimension)))
         with torch.no_grad():
-            made = [eight_bit(_pixels(generator.draw(random))).cpu() for _ in range(batches)]
+            made = [eight_bit(_pixels(generator.draw(random), known)).cpu() for _ in range(batches)]
         check = _ask_made(box, made[0], _FIRST_QUERIES)
     student = settled(student.with_module(student.module.eval()), first.batch())
     generated = Images.of(torch.cat(made[1:]).contiguous().numpy())
@@ -175,13 +187,14 @@ def _ask_made(box: Client, made: Tensor, start: int) -> Images:
 
 def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) -> None:
     """In the generator's step the student stays in float32, or the difference would be lost."""
+    known = _normalisation(box.model)
     rate, slower_at = _LONG_RUN if (box.meter.budget or 0) >= _LONG_FROM else _SHORT_RUN
     learning = torch.optim.SGD(student.parameters(), _STUDENT_RATE, 0.9, weight_decay=5e-4)
     drawing = torch.optim.Adam(generator.parameters(), rate)
     parts: Parts = {"generator": generator, "student": student, "sgd": learning, "adam": drawing}
     learner, batch = Learner(student, next(student.parameters()).device), np.arange(_BATCH_SIZE)
     with torch.no_grad():  # a few images with made-up answers, on which to plan the student's steps
-        images = _pixels(generator.draw(torch.Generator(), 4))
+        images = _pixels(generator.draw(torch.Generator(), 4), known)
     answers = torch.zeros(len(images), dtype=torch.int64, device=learner.device)
 
     def objective(forward: Forward, rows: Indices, _: float) -> Tensor:
@@ -190,7 +203,7 @@ def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) 
     gradients = Gradients(learner, objective, batch % len(images), ALONE, update_statistics=True)
 
     def losses(drawn: Tensor) -> Tensor:
-        images = _pixels(drawn)
+        images = _pixels(drawn, known)
         with full_precision(images.device):
             outputs = student(images)
         return _losses(outputs, ask(box, images))
@@ -204,7 +217,7 @@ def _game(box: Client, secret: bytes, generator: Generator, student: nn.Module) 
         student.train()
         for number in range(_STUDENT_STEPS):
             with torch.no_grad():
-                images = _pixels(generator.draw(random))
+                images = _pixels(generator.draw(random), known)
             answers = ask(box, images)
             gradients.compute(batch, derive_seed(secret, random.initial_seed(), number), done)
             learning.step()
