@@ -112,7 +112,7 @@ def _normalisation(model: Classifier) -> Normalise | None:
 
 
 def _pixels(drawn: Tensor, known: Normalise | None) -> Tensor:
-    """Both papers feed the tanh to the black box as an image that is already normalised."""
+    """Truong et al. feed the tanh to the black box as an image that is already normalised."""
     if known is None:
         return (drawn.tanh() + 1) / 2
     return known.mean.to(drawn) + known.std.to(drawn) * drawn.tanh()
